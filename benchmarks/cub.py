@@ -7,7 +7,6 @@ import ctypes
 import functools
 import os
 import pathlib
-import subprocess
 
 import numpy as np
 from libraries import cupy
@@ -15,10 +14,10 @@ from libraries import cupy
 LIBRARY_PATH_VARIABLE = "JAXOPS_BENCHMARK_CUB"
 
 
-def build_library(output_path, architecture="native"):
+def get_build_command(output_path):
     source_path = pathlib.Path(__file__).with_suffix(".cu")
-    options = ["-O2", "-shared", "-Xcompiler=-fPIC", f"-arch={architecture}"]
-    subprocess.run(["nvcc", *options, source_path, "-o", output_path], check=True)
+    options = ["-O2", "-shared", "-Xcompiler=-fPIC", "-arch=native"]
+    return ["nvcc", *options, source_path, "-o", output_path]
 
 
 @functools.cache

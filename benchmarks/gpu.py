@@ -1,9 +1,13 @@
 """Times and tests every op on a GPU, within `--minutes`. It installs nothing.
 
-The `timings` phase compiles on every host core, then times one case at a time. The `checks` phase
-runs each kernel under compute-sanitizer, and on DLPack views at an offset. The `suites` phase runs
-the test suites. Results are appended to `gpu.jsonl`, and `gpu.md` tabulates the timings. The exit
-status is 1 after a failure, a wrong result, a timeout or a skipped suite.
+headline    compares each kernel with XLA, and times the headline cases
+timings     times the other cases
+sanitizers  runs each kernel under compute-sanitizer, and on DLPack views at an offset
+tuning      times each kernel with other values of its config
+suites      runs the test suites
+
+Results are appended to `gpu.jsonl`, and `gpu.md` tabulates the timings. The exit status is 1 after
+a failure, a wrong result, a timeout or a skipped suite.
 """
 
 import argparse
@@ -11,10 +15,8 @@ import collections
 import concurrent.futures
 import contextlib
 import json
-import multiprocessing
 import os
 import pathlib
-import queue
 import signal
 import subprocess
 import sys
@@ -31,10 +33,13 @@ import gpu_report  # noqa: E402
 import gpu_suites  # noqa: E402
 import gpu_worker  # noqa: E402
 from libraries import LIBRARIES  # noqa: E402
+from worker_pool import WorkerPool  # noqa: E402
 
-PHASES = ("timings", "checks", "suites")
+DEFAULT_PHASES = ("headline", "timings", "sanitizers")
+PHASES = (*DEFAULT_PHASES, "tuning", "suites")
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
-CASE_TIMEOUT_SECONDS = 60
+# While one process has the GPU, the others build their input and compare their results.
+TIMER_PROCESS_COUNT = 4
 
 
 class ResultLog:
@@ -54,100 +59,17 @@ class ResultLog:
         self.failures += [message] if failure else []
 
 
-def _serve_calls(connection, environment):
-    os.environ |= environment
-    while True:
-        function, arguments = connection.recv()
-        try:
-            connection.send((function(*arguments), None))
-        except Exception as error:
-            connection.send((None, repr(error)[:1000]))
-
-
-class Worker:
-    """A child process that runs functions. It is restarted after a crash or a timeout."""
-
-    def __init__(self, **environment):
-        self.process, self.environment = None, environment
-
-    def call(self, deadline, function, *arguments):
-        """Returns (result, None), or (None, a description of the failure)."""
-        if time.time() >= deadline:
-            return None, "not run before the deadline"
-        if self.process is None:
-            context = multiprocessing.get_context("spawn")
-            self.connection, child_connection = context.Pipe()
-            self.process = context.Process(
-                target=_serve_calls, args=[child_connection, self.environment], daemon=True
-            )
-            self.process.start()
-            child_connection.close()
-        self.connection.send((function, arguments))
-        failure = "timeout"
-        if self.connection.poll(min(CASE_TIMEOUT_SECONDS, deadline - time.time())):
-            try:
-                return self.connection.recv()
-            except (EOFError, ConnectionError):
-                self.process.join()
-                failure = f"the worker exited with status {self.process.exitcode}"
-        self.close()
-        return None, failure
-
-    def close(self):
-        if self.process is not None:
-            self.process.kill()
-            self.process.join()
-            self.process = None
-
-
-def compile_cases(selected_cases, directory, process_count, log, deadline):
-    """Compiles in `process_count` processes, and returns the cases that compiled."""
-    idle_workers = queue.SimpleQueue()
-    for _ in range(process_count):
-        # XLA's autotuner allocates each operand, and the default allocator would never free it.
-        idle_workers.put(Worker(XLA_PYTHON_CLIENT_ALLOCATOR="platform"))
-
-    def compile_case(case):
-        worker = idle_workers.get()
-        _, failure = worker.call(deadline, gpu_worker.compile_case, case, directory)
-        idle_workers.put(worker)
-        if failure:
-            log.record("compile", case.label, failure)
-        return not failure
-
-    with concurrent.futures.ThreadPoolExecutor(process_count) as executor:
-        is_compiled = list(executor.map(compile_case, selected_cases))
-    for _ in range(process_count):
-        idle_workers.get().close()
-    log.record("compile", f"{sum(is_compiled)} cases")
-    return [case for case, compiled in zip(selected_cases, is_compiled, strict=True) if compiled]
-
-
 def get_timing_failure(results):
     """A baseline may be inexact, but if the case has any, one must confirm the output of jaxops."""
     for name, result in results.items():
         if "error" in result:
-            return f"{name} raised {result['error']}"
+            return f"{name}: {result['error']}"
         if name.startswith("jaxops") and not result["is_correct"]:
             return f"{name} differs from jaxops xla"
     baseline_names = [name for name in results if not name.startswith(("jaxops", "read"))]
     if baseline_names and not any(results[name]["is_correct"] for name in baseline_names):
         return "no baseline agrees with jaxops"
     return None
-
-
-def time_cases(selected_cases, directory, log, deadline):
-    with contextlib.closing(Worker()) as worker:
-        device_kind, _ = worker.call(deadline, gpu_worker.get_device_kind)
-        title, timings = f"{device_kind}, JAX {metadata.version('jax')}", {}
-        for case in selected_cases:
-            results, failure = worker.call(deadline, gpu_worker.time_case, case, directory)
-            log.record(
-                "timings", case.label, failure or get_timing_failure(results), results=results
-            )
-            timings[case.label] = results or {}
-            report = gpu_report.format_report(title, timings)
-            log.path.with_suffix(".md").write_text(report, encoding="utf-8")
 
 
 def run_command(command, output_path, deadline, **environment):
@@ -165,22 +87,7 @@ def run_command(command, output_path, deadline, **environment):
         os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         return "timeout"
-    return f"exit status {status}; see {output_path.name}" if status else None
-
-
-def run_check(tool, family, pattern, directory, log, deadline):
-    command = [sys.executable, gpu_worker.__file__, "--executables", directory]
-    command += ["--family", family, "--only", pattern]
-    if tool == "dlpack":
-        command.append("--dlpack")
-    else:
-        options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        command = ["compute-sanitizer", *options, *command]
-    # One allocation per buffer: memcheck cannot see an overrun inside XLA's memory pool.
-    failure = run_command(
-        command, log.path.with_name("checks.log"), deadline, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
-    )
-    log.record("checks", f"{tool}, {family}", failure)
+    return f"exit status {status}" if status else None
 
 
 def get_suite_failure(suite, outcome_counts):
@@ -208,57 +115,146 @@ def run_suites(pytest_arguments, process_count, log, deadline):
     log.record("suites", "pytest", failure)
 
 
+class Benchmark(contextlib.ExitStack):
+    """The phases. They share the worker processes and the compiled cases."""
+
+    def __init__(self, arguments, log):
+        super().__init__()
+        self.arguments, self.log = arguments, log
+        self.deadline = time.time() + 60 * arguments.minutes
+        self.directory = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
+        os.environ[cub.LIBRARY_PATH_VARIABLE] = str(self.directory / "cub.so")
+        # XLA's autotuner allocates each operand, and the default allocator would never free it.
+        self.compilers = WorkerPool(arguments.processes, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+        self.timers = WorkerPool(min(arguments.processes, TIMER_PROCESS_COUNT))
+        self.callback(self.compilers.close)
+        self.callback(self.timers.close)
+        self.is_compiled, self.timings, self.sweeps = {}, {}, {}
+
+    def select_cases(self, list_name):
+        return cases.select_cases(list_name, self.arguments.family, self.arguments.only)
+
+    def compile_cases(self, selected_cases):
+        """Returns the cases that compiled."""
+
+        def compile_case(worker, case):
+            _, failure = worker.call(self.deadline, gpu_worker.compile_case, case, self.directory)
+            self.is_compiled[case] = not failure
+            if failure:
+                self.log.record("compile", case.label, failure)
+
+        new_cases = [case for case in selected_cases if case not in self.is_compiled]
+        self.compilers.map_items(compile_case, new_cases)
+        return list(filter(self.is_compiled.get, selected_cases))
+
+    def build_cub(self):
+        is_required = "cuda" in self.arguments.platforms and LIBRARIES["cub"].is_available("gpu")
+        if is_required and not (self.directory / "cub.so").exists():
+            command = cub.get_build_command(self.directory / "cub.so")
+            failure = run_command(command, self.log.path.with_name("cub.log"), self.deadline)
+            self.log.record("compile", "cub.cu", failure)
+
+    def time_cases(self, selected_cases, timings):
+        """Adds each case's results to `timings`, and rewrites the report."""
+
+        def time_case(worker, case):
+            results, failure = worker.call(
+                self.deadline, gpu_worker.time_case, case, self.directory
+            )
+            failure = failure or get_timing_failure(results)
+            if failure:  # a function may have caused a CUDA error
+                worker.close()
+            self.log.record("timings", case.label, failure, results=results)
+            timings[case.label] = results or {}
+
+        timings |= {case.label: {} for case in selected_cases}  # fixes the order of the rows
+        device_kind, _ = self.compilers.workers[0].call(self.deadline, gpu_worker.get_device_kind)
+        self.timers.map_items(time_case, selected_cases)
+        title = f"{device_kind}, JAX {metadata.version('jax')}"
+        report = gpu_report.format_report(title, self.timings, self.sweeps)
+        self.log.path.with_suffix(".md").write_text(report, encoding="utf-8")
+
+    def prepare_timings(self, selected_cases):
+        with concurrent.futures.ThreadPoolExecutor() as executor:
+            cub_build = executor.submit(self.build_cub)
+            compiled_cases = self.compile_cases(selected_cases)
+            cub_build.result()
+        return compiled_cases
+
+    def run_headline(self):
+        def check_case(worker, case):
+            _, failure = worker.call(self.deadline, gpu_worker.check_case, case, self.directory)
+            self.log.record("check", case.label, failure)
+
+        checked, timed = map(self.select_cases, ("SANITIZER_CASES", "GPU_HEADLINE_CASES"))
+        self.prepare_timings(timed + checked)
+        self.compilers.map_items(check_case, self.compile_cases(checked))
+        self.time_cases(self.compile_cases(timed), self.timings)
+
+    def run_timings(self):
+        self.time_cases(self.prepare_timings(self.select_cases("GPU_CASES")), self.timings)
+
+    def run_tuning(self):
+        self.time_cases(self.compile_cases(self.select_cases("TUNING_CASES")), self.sweeps)
+
+    def run_sanitizers(self):
+        self.compile_cases(self.select_cases("SANITIZER_CASES"))
+        with concurrent.futures.ThreadPoolExecutor(self.arguments.processes) as executor:
+            checks = [
+                executor.submit(self.run_check, tool, family)
+                for tool in (*SANITIZER_TOOLS, "dlpack")
+                for family in self.arguments.family
+                if cases.select_cases("SANITIZER_CASES", [family], self.arguments.only)
+            ]
+        for check in checks:
+            check.result()
+
+    def run_check(self, tool, family):
+        command = [sys.executable, gpu_worker.__file__, "--executables", self.directory]
+        command += ["--family", family, "--only", self.arguments.only]
+        if tool == "dlpack":
+            command.append("--dlpack")
+        else:
+            options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+            command = ["compute-sanitizer", *options, *command]
+        output_path = self.directory / f"{tool}-{family}.log"
+        # One allocation per buffer: memcheck cannot see an overrun inside XLA's memory pool.
+        failure = run_command(
+            command, output_path, self.deadline, XLA_PYTHON_CLIENT_ALLOCATOR="platform"
+        )
+        output = output_path.read_text()
+        if "Device not supported" in output:
+            failure = "compute-sanitizer does not support this GPU, which may be virtualised"
+        self.log.record("sanitizers", f"{tool}, {family}", failure, output=output[-4000:])
+
+    def run_suites(self):
+        self.compilers.close()  # the suites need the memory
+        self.timers.close()
+        run_suites(self.arguments.suites, self.arguments.processes, self.log, self.deadline)
+
+
 def parse_arguments():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     cases.add_selection_arguments(parser)
-    parser.add_argument("--phases", nargs="+", default=PHASES, choices=PHASES)
+    parser.add_argument("--phases", nargs="+", default=DEFAULT_PHASES, choices=PHASES)
     parser.add_argument("--suites", nargs="+", default=[ROOT / "tests"], help="pytest's paths")
-    parser.add_argument("--minutes", type=float, default=7.8)
+    parser.add_argument("--minutes", type=float, default=9.5)
     parser.add_argument("--processes", type=int, default=min(16, os.cpu_count()))
     parser.add_argument("--platforms", default="cuda,cpu", help="JAX_PLATFORMS of the workers")
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("out"))
     arguments = parser.parse_args()
-    arguments.timed_cases, arguments.checked_cases = (
-        cases.select_cases(name, arguments.family, arguments.only) * (phase in arguments.phases)
-        for phase, name in (("timings", "GPU_CASES"), ("checks", "SANITIZER_CASES"))
-    )
-    if not (arguments.timed_cases or arguments.checked_cases or "suites" in arguments.phases):
+    list_names = ("GPU_HEADLINE_CASES", "GPU_CASES", "SANITIZER_CASES", "TUNING_CASES")
+    if not any(cases.select_cases(x, arguments.family, arguments.only) for x in list_names):
         parser.error(f"no case matches --only {arguments.only!r}")
     return arguments
-
-
-def run_phases(arguments, directory, log):
-    deadline = time.time() + 60 * arguments.minutes
-    timed_cases, checked_cases = arguments.timed_cases, arguments.checked_cases
-    with concurrent.futures.ThreadPoolExecutor() as executor:
-        cub_build = None
-        if timed_cases and "cuda" in arguments.platforms and LIBRARIES["cub"].is_available("gpu"):
-            os.environ[cub.LIBRARY_PATH_VARIABLE] = str(directory / "cub.so")
-            cub_build = executor.submit(cub.build_library, directory / "cub.so")
-        compiled_cases = compile_cases(
-            timed_cases + checked_cases, directory, arguments.processes, log, deadline
-        )
-        if cub_build:
-            log.record("compile", "cub.cu", cub_build.exception() and str(cub_build.exception()))
-        if timed_cases:
-            time_cases([c for c in timed_cases if c in compiled_cases], directory, log, deadline)
-        # Nothing is timed from here on, so the checks and the suites share the GPU.
-        checks = [
-            executor.submit(run_check, tool, family, arguments.only, directory, log, deadline)
-            for family in arguments.family
-            if checked_cases and cases.select_cases("SANITIZER_CASES", [family], arguments.only)
-            for tool in ("dlpack", *SANITIZER_TOOLS)
-        ]
-        if "suites" in arguments.phases:
-            run_suites(arguments.suites, arguments.processes, log, deadline)
-        for check in checks:
-            check.result()
 
 
 def main():
     arguments = parse_arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for name in ("checks.log", "suites.log"):
+    for name in ("cub.log", "suites.log"):
         (arguments.out / name).unlink(missing_ok=True)
     os.environ |= {
         "JAX_PLATFORMS": arguments.platforms,
@@ -269,8 +265,9 @@ def main():
         "CUPY_ACCELERATORS": "cub",
     }
     log = ResultLog(arguments.out / "gpu.jsonl")
-    with tempfile.TemporaryDirectory() as directory:
-        run_phases(arguments, pathlib.Path(directory), log)
+    with Benchmark(arguments, log) as benchmark:
+        for phase in arguments.phases:
+            getattr(benchmark, f"run_{phase}")()
     print(f"{len(log.failures)} failures; results are in {log.path}", *log.failures, sep="\n")
     return int(bool(log.failures))
 

@@ -25,8 +25,23 @@ def _format_table(timings, key, format_result):
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 
-def format_report(title, timings):
-    """`timings` maps each case's label to the result of `gpu_worker.time_case`."""
+def _format_sweeps(sweeps):
+    """Returns a row per case: the default config's time, and each variant's time over that."""
+    lines = ["| Case | Default, µs | Variants, over the default |\n", "| --- | --- | --- |\n"]
+    for label, results in sweeps.items():
+        microseconds = {
+            name.removeprefix("jaxops "): result.get("device_us", 1e3 * result["ms"])
+            for name, result in results.items()
+            if "ms" in result
+        }
+        if default := microseconds.pop("mosaic", None):
+            ratios = "; ".join(f"{name} {us / default:.2f}" for name, us in microseconds.items())
+            lines.append(f"| {label} | {default:.1f} | {ratios} |\n")
+    return "".join(lines)
+
+
+def format_report(title, timings, sweeps):
+    """`timings` and `sweeps` map each case's label to the result of `gpu_worker.time_case`."""
     return "\n".join(
         [
             f"# {title}\n",
@@ -35,9 +50,10 @@ def format_report(title, timings):
             "from that of `jaxops xla`; a blank did not run.\n",
             "## Milliseconds per call\n",
             _format_table(timings, "ms", lambda result: f"{result['ms']:.3g}"),
-            "## Small input: microseconds on the device (launches)\n",
+            "## Microseconds on the device (launches)\n",
             _format_table(
-                timings, "kernel_us", lambda r: f"{r['kernel_us']:.1f} ({r['launch_count']})"
+                timings, "device_us", lambda r: f"{r['device_us']:.1f} ({r['launch_count']})"
             ),
+            *(["## Tuning\n", _format_sweeps(sweeps)] if sweeps else []),
         ]
     )

@@ -5,8 +5,11 @@
 """
 
 import argparse
+import contextlib
+import fcntl
 import functools
 import hashlib
+import importlib
 import pathlib
 import pickle
 
@@ -43,7 +46,10 @@ def get_device_kind():
 
 
 def _get_executables_path(directory, case):
-    return directory / f"{hashlib.sha256(case.label.encode()).hexdigest()}.pickle"
+    return (
+        directory
+        / f"{hashlib.sha256(repr((case.label, case.variants)).encode()).hexdigest()}.pickle"
+    )
 
 
 def _get_device_shape(case, array):
@@ -65,14 +71,17 @@ def _read_arrays(*arrays):
     return functools.reduce(jnp.add, (x.max().astype(np.float32) for x in arrays))
 
 
-def _get_jax_functions(workload, input_types):
+def _get_jax_functions(case, workload, input_types):
     """Returns jaxops per implementation, the `jnp` baselines, and the memory-bandwidth bounds."""
     functions = {"jaxops auto": workload.jaxops_function}
     if workload.accepts_implementation:
+        names = ("xla", "mosaic") if case.variants else IMPLEMENTATIONS
         functions = {
-            f"jaxops {name}": functools.partial(workload.jaxops_function, implementation=name)
-            for name in IMPLEMENTATIONS
+            f"jaxops {name}": functools.partial(workload.jaxops_function, implementation=value)
+            for name, value in ({name: name for name in names} | case.variants).items()
         }
+    if case.variants:
+        return functions
     functions["read"] = _read_arrays
     output_types = jax.tree.leaves(jax.eval_shape(workload.jaxops_function, *input_types))
     if 16 * _count_bytes(output_types) > _count_bytes(input_types):
@@ -90,7 +99,7 @@ def compile_case(case, directory):
     with case.enable_x64():
         workload = case.build_workload()
         types = [jax.ShapeDtypeStruct(_get_device_shape(case, x), x.dtype) for x in workload.arrays]
-        for name, function in _get_jax_functions(workload, types).items():
+        for name, function in _get_jax_functions(case, workload, types).items():
             try:
                 lowered = jax.jit(lambda *x, f=function: jax.tree.leaves(f(*x))).lower(*types)
             except ValueError as error:
@@ -126,53 +135,72 @@ def _are_implementations_equal(expected, actual):
     )
 
 
+@contextlib.contextmanager
+def _lock_device(directory):
+    """Excludes the other timing processes. The kernel releases the lock if this one is killed."""
+    with (directory / "device.lock").open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _time_functions(case, workload, directory):
+    """Returns the results of each function, and the outputs of each as NumPy arrays."""
+    arrays = [_copy_to_device(case, x) for x in workload.arrays]
+    calls = {
+        name: (functools.partial(executable, *arrays), jax.block_until_ready)
+        for name, executable in _load_executables(case, directory).items()
+    }
+    has_baselines = jax.default_backend() == "gpu" and not case.variants
+    results, outputs = {}, {}
+    for name in calls | (get_available_baselines(workload, "gpu") if has_baselines else {}):
+        try:
+            if name not in calls:
+                calls[name] = _bind_baseline(case, workload, arrays, name)
+            call, synchronize = calls[name]
+            synchronize(output := call())
+            results[name] = {"ms": 1e3 * timing.time_queued(call, synchronize)}
+            outputs[name] = [] if name.startswith("read") else convert_to_numpy(output)
+        except Exception as error:  # the earlier results remain valid
+            results[name] = {"error": repr(error)[:300]}
+            return results, outputs
+    if jax.default_backend() == "gpu":
+        is_small = _count_bytes(arrays) <= _MAX_PROFILED_BYTES
+        profiled = {k: v for k, v in calls.items() if is_small or k == "jaxops auto"}
+        try:
+            for name, profile in timing.profile_kernels(profiled).items():
+                results[name] |= profile
+        except Exception as error:  # the timings remain valid
+            results["profiler"] = {"error": repr(error)[:300]}
+    return results, outputs
+
+
 def time_case(case, directory):
     """Returns a dict of results for each implementation and baseline."""
-    on_gpu = jax.default_backend() == "gpu"
     with case.enable_x64():
         workload = case.build_workload()
-        arrays = [_copy_to_device(case, x) for x in workload.arrays]
-        calls = {
-            name: (functools.partial(executable, *arrays), jax.block_until_ready)
-            for name, executable in _load_executables(case, directory).items()
-        }
-        reference = calls.get("jaxops xla", calls["jaxops auto"])[0]()
-        expected, decoded = (
-            convert_to_numpy(reference),
-            convert_to_numpy(workload.decode(reference)),
-        )
-        del reference
-        results = {}
-        for name in calls | (get_available_baselines(workload, "gpu") if on_gpu else {}):
-            try:
-                if name not in calls:
-                    calls[name] = _bind_baseline(case, workload, arrays, name)
-                call, synchronize = calls[name]
-                synchronize(outputs := call())
-                results[name] = {"ms": 1e3 * timing.time_queued(call, synchronize)}
-            except Exception as error:  # the case's other results remain valid
-                results[name] = {"error": repr(error)[:300]}
-                calls.pop(name, None)
-                continue
-            if name.startswith("jaxops"):
-                is_correct = _are_implementations_equal(expected, convert_to_numpy(outputs))
-                results[name]["is_correct"] = is_correct
-            elif not name.startswith("read"):
-                is_correct = are_outputs_close(
-                    decoded, convert_to_numpy(outputs), workload.tolerance
-                )
-                results[name]["is_correct"] = is_correct
-        if _count_bytes(arrays) <= _MAX_PROFILED_BYTES:
-            for name, (seconds, launch_count) in timing.profile_kernels(calls).items():
-                results[name] |= {"kernel_us": 1e6 * seconds, "launch_count": launch_count}
+        for name in get_available_baselines(workload, "gpu") if not case.variants else ():
+            importlib.import_module(LIBRARIES[get_library_name(name)].module_name)
+        with _lock_device(directory):
+            results, outputs = _time_functions(case, workload, directory)
+        expected = outputs.get("jaxops xla", outputs.get("jaxops auto"))
+        if expected is None:
+            return results
+        with jax.default_device(jax.devices("cpu")[0]):
+            decoded = convert_to_numpy(workload.decode(expected))
+    for name, actual in outputs.items():
+        if name.startswith("jaxops"):
+            results[name]["is_correct"] = _are_implementations_equal(expected, actual)
+        elif not name.startswith("read"):
+            results[name]["is_correct"] = are_outputs_close(decoded, actual, workload.tolerance)
     return results
 
 
-def _import_view_at_offset(array, copy=None):
+def _import_view_at_offset(array, clones=False):
     """Returns `array` as a DLPack import of a view that starts inside a PyTorch allocation."""
     offset = _VIEW_OFFSET_BYTES // array.itemsize
     flat = torch.from_numpy(np.concatenate([np.zeros(offset, array.dtype), array.ravel()]))
-    return jnp.from_dlpack(flat.cuda()[offset:].view(array.shape), copy=copy)
+    view = flat.cuda()[offset:].view(array.shape)
+    return jnp.from_dlpack(view.clone() if clones else view)
 
 
 def check_case(case, directory, transfer=jax.device_put):
@@ -199,8 +227,8 @@ def check_dlpack_views(case, directory):
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if "is not 256-byte aligned" not in str(error):
             raise
-        print(f"{case.label}: Mosaic GPU rejects the view, so it is copied", flush=True)
-        check_case(case, directory, functools.partial(_import_view_at_offset, copy=True))
+        print(f"{case.label}: Mosaic GPU rejects the view, so it is cloned", flush=True)
+        check_case(case, directory, functools.partial(_import_view_at_offset, clones=True))
 
 
 def main():

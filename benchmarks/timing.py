@@ -1,5 +1,6 @@
 """The timers: wall time on the CPU, wall time of queued GPU calls, and profiled kernel time."""
 
+import collections
 import math
 import pathlib
 import tempfile
@@ -8,7 +9,7 @@ import timeit
 
 import jax
 
-_PROFILED_CALL_COUNT = 10
+_PROFILED_CALL_COUNT = 5
 
 
 def time_interleaved(calls, round_count):
@@ -48,7 +49,7 @@ def time_queued(call, synchronize):
 
 
 def profile_kernels(calls):
-    """Maps each name in `calls` to the (device seconds, launch count) of one call.
+    """Maps each name in `calls` to the device time and launches of one call.
 
     `calls` holds (call, synchronize) pairs. JAX's profiler records the kernels, memsets and
     copies of every library in the process, and each counts as a launch.
@@ -72,13 +73,19 @@ def profile_kernels(calls):
             if not plane.name.startswith("/device:GPU"):
                 intervals |= {event.name: (event.start_ns, event.end_ns) for event in line.events}
             elif line.name.startswith("Stream"):
-                launches += [(event.start_ns, event.duration_ns) for event in line.events]
+                launches += [(x.start_ns, x.duration_ns, x.name) for x in line.events]
     results = {}
     for name in calls:
         start, end = intervals[f"timed {name}"]
-        durations = [duration for timestamp, duration in launches if start <= timestamp < end]
-        results[name] = (
-            sum(durations) * 1e-9 / _PROFILED_CALL_COUNT,
-            round(len(durations) / _PROFILED_CALL_COUNT),
-        )
+        events = [event for event in launches if start <= event[0] < end]
+        if not events:
+            raise RuntimeError(f"the profiler recorded no launch of {name}")
+        kernel_us = collections.Counter()
+        for _, duration_ns, kernel_name in events:
+            kernel_us[kernel_name[:60]] += duration_ns / (1000 * _PROFILED_CALL_COUNT)
+        results[name] = {
+            "device_us": kernel_us.total(),
+            "launch_count": round(len(events) / _PROFILED_CALL_COUNT),
+            "kernel_us": {k: round(us, 1) for k, us in kernel_us.most_common(6)},
+        }
     return results

@@ -46,6 +46,15 @@ class Case:
 
     def __init__(self, builder, n, *, repeat_count=1, **options):
         self.builder, self.n, self.repeat_count, self.options = builder, n, repeat_count, options
+        self.variants = {}
+
+    def vary_config(self, kernel, **values_by_field):
+        """Adds a variant of `kernel` for each value of each field of its config. Returns self."""
+        for field, values in values_by_field.items():
+            for value in values:
+                config = dataclasses.replace(kernel.config, **{field: value})
+                self.variants[f"{field}={value}"] = dataclasses.replace(kernel, config=config)
+        return self
 
     @property
     def label(self):

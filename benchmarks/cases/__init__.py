@@ -1,10 +1,12 @@
 """The benchmark cases. Each module here is a family, and defines any of these lists of `Case`:
 
-HEADLINE_CASES   timed on the CPU, and plotted
-CPU_CASES        timed on the CPU
-GPU_CASES        timed on the GPU
-SANITIZER_CASES  small, ragged inputs that reach each kernel: run on the GPU under
-                 compute-sanitizer, and as DLPack views at an offset
+HEADLINE_CASES      timed on the CPU, and plotted
+CPU_CASES           timed on the CPU
+GPU_HEADLINE_CASES  timed first on the GPU
+GPU_CASES           timed on the GPU
+TUNING_CASES        timed on the GPU with each variant of a kernel's config
+SANITIZER_CASES     small, ragged inputs that reach each kernel: run on the GPU under
+                    compute-sanitizer, and as DLPack views at an offset
 """
 
 import importlib

@@ -12,6 +12,8 @@ from libraries import cupy, paddle, torch
 from workload import Case, Workload
 
 import jaxops
+from pallas_kernels.histogram import MosaicKernel
+from pallas_kernels.histogram.config import HotBinConfig
 
 
 def build_number_count(rng, n, bins=320, data="uniform", dtype="int32", variant=None):
@@ -85,8 +87,9 @@ CPU_CASES = [
 ]
 
 _make_gib_case = functools.partial(Case, build_number_count, repeat_count=64)
+GPU_HEADLINE_CASES = [_make_gib_case(2**28, bins=bins) for bins in (256, 8192)]
 GPU_CASES = [
-    *(_make_gib_case(2**28, bins=bins) for bins in (16, 256, 1024, 8192)),
+    _make_gib_case(2**28, bins=16),
     *(_make_gib_case(2**28, bins=256, data=data) for data in ("constant", "skewed")),
     _make_gib_case(2**28, bins=32_768, data="constant"),
     *(
@@ -108,6 +111,84 @@ GPU_CASES = [
     *(Case(build_number_count, 2**power, bins=256) for power in (12, 16, 20, 23)),
     *(Case(build_number_count, 2**power, bins=20_000) for power in (17, 19)),
     *(Case(builder, 2**26, repeat_count=16) for builder in (build_bincount, build_joint_count)),
+]
+_KERNEL = MosaicKernel()
+_make_weighted_case = functools.partial(
+    Case, build_number_count, 2**26, repeat_count=16, variant="weights"
+)
+TUNING_CASES = [
+    *(
+        _make_gib_case(2**30 // size, bins=256, dtype=f"uint{8 * size}", data=data).vary_config(
+            _KERNEL, min_vectors_per_thread=(1, 4), narrow_replica_count=(1, 8)
+        )
+        for size, data in ((1, "uniform"), (1, "skewed"), (2, "uniform"))
+    ),
+    *(
+        _make_gib_case(2**28, bins=bins, data=data).vary_config(_KERNEL, max_slice_count=(1, 32))
+        for bins in (131_072, 262_144, 450_000, 700_000)
+        for data in ("uniform", "skewed")
+    ),
+    *(
+        _make_gib_case(2**28, bins=10**6, data=data).vary_config(
+            _KERNEL,
+            global_hot_bins=[
+                HotBinConfig(*x) for x in ((2, 1, 1), (1024, 1, 2048), (16384, 1, 32768))
+            ],
+        )
+        for data in ("uniform", "skewed")
+    ),
+    *(
+        _make_weighted_case(bins=64, data=data).vary_config(_KERNEL, weighted_replica_count=(8, 16))
+        for data in ("uniform", "skewed")
+    ),
+    *(
+        _make_weighted_case(bins=bins, data=data).vary_config(
+            _KERNEL,
+            min_uncached_replica_count=(0, 4, 32),
+            shared_hot_bins=[HotBinConfig(32, 32, 1024), HotBinConfig(256, 16, 4096)],
+        )
+        for bins in (1500, 8192)
+        for data in ("uniform", "skewed")
+    ),
+    *(
+        _make_weighted_case(bins=bins, data=data).vary_config(
+            _KERNEL, max_weighted_slice_count=(1, 16)
+        )
+        for bins in (40_000, 80_000, 160_000)
+        for data in ("uniform", "skewed")
+    ),
+    *(
+        _make_weighted_case(bins=10**6, data=data).vary_config(
+            _KERNEL,
+            global_weighted_hot_bins=[
+                HotBinConfig(*x) for x in ((2, 1, 1), (2048, 8, 8192), (4096, 2, 8192))
+            ],
+        )
+        for data in ("uniform", "skewed")
+    ),
+    *(
+        Case(build_number_count, 2**20, bins=bins, variant="weights").vary_config(
+            _KERNEL, min_elements_per_entry=(1, 2, 32)
+        )
+        for bins in (64, 1000)
+    ),
+    *(
+        Case(build_number_count_rows, 2**26, repeat_count=16, bins=64, row_length=n).vary_config(
+            _KERNEL, short_region_size=(2**11, 2**15), min_long_region_size=(2**13, 2**18)
+        )
+        for n in (128, 1024, 2**14, 2**16)
+    ),
+    *(
+        Case(build_number_count, 2**power, bins=256).vary_config(
+            _KERNEL, max_single_block_size=(0, 2**18)
+        )
+        for power in (15, 16, 17, 18)
+    ),
+    # XLA is also timed, which gives the crossover.
+    *(
+        Case(build_number_count, 1000, bins=bins).vary_config(_KERNEL, min_elements_per_entry=[2])
+        for bins in (1024, 4096, 16_384)
+    ),
 ]
 SANITIZER_CASES = [
     *(Case(build_number_count, n) for n in (5003, 300_007)),

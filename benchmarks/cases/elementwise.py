@@ -75,6 +75,6 @@ CPU_CASES = [
 ]
 GPU_CASES = [
     Case(build_one_hot, 2**20),
-    *(Case(build_comparison, 2**25, repeat_count=32, variant=name) for name in _NUMPY_NAMES),
+    *(Case(build_comparison, 2**25, repeat_count=32, variant=x) for x in ("less_than", "equal")),
     Case(build_tally_add, 1000),
 ]

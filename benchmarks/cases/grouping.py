@@ -10,6 +10,7 @@ from libraries import cupy, paddle, torch
 from workload import Case, Workload
 
 import jaxops
+from pallas_kernels.counting_sort import MosaicKernel
 
 
 def build_group_by(rng, n, bins=64, data="uniform"):
@@ -67,11 +68,45 @@ CPU_CASES = [
     *(Case(build_group_by, 2**20, bins=bins) for bins in (2, 64, 4096, 65_536)),
     *(Case(build_group_by, 1_000_003, data=data) for data in ("skewed", "constant")),
 ]
+GPU_HEADLINE_CASES = [Case(build_group_by_routing, 2**power) for power in (15, 24)]
 GPU_CASES = [
-    *(Case(build_group_by_routing, 2**power) for power in (13, 15, 20)),
+    *(Case(build_group_by_routing, 2**power) for power in (13, 20)),
     *(Case(build_group_by, 2**24, bins=bins) for bins in (256, 1024)),
     Case(build_group_by_rows, 2**22),
     Case(build_align_groups, 2**15),
+]
+_KERNEL = MosaicKernel()
+TUNING_CASES = [
+    *(
+        Case(build_group_by_routing, n, bins=bins).vary_config(
+            _KERNEL,
+            max_warp_count=(8, 16),
+            blocks_per_sm=[2],
+            max_items_per_thread=(8, 32),
+            loads_per_thread=(4, 16),
+            min_staged_items_per_thread=(1, 64),
+            uses_match_instruction=[True],
+        )
+        for n, bins in ((2**18, 256), (2**20, 256), (2**24, 8), (2**24, 256), (2**24, 1024))
+    ),
+    *(
+        Case(build_group_by_routing, 2**power).vary_config(
+            _KERNEL, max_single_pass_length=(0, 2**18), max_warp_count=(4, 8, 16)
+        )
+        for power in (13, 15, 16, 17)
+    ),
+    # XLA is also timed, which gives the crossovers.
+    *(
+        Case(build_group_by_routing, n, bins=bins).vary_config(_KERNEL, max_warp_count=[8])
+        for n in (2**14, 2**22)
+        for bins in (2048, 4096, 7000)
+    ),
+    *(
+        Case(build_group_by_rows, n, bins=8, row_length=length).vary_config(
+            _KERNEL, max_warp_count=[8]
+        )
+        for n, length in ((2**14, 16), (2**17, 16), (2**22, 16), (2**22, 64), (2**22, 256))
+    ),
 ]
 SANITIZER_CASES = [
     *(Case(build_group_by, n, bins=256) for n in (3001, 600_011)),

@@ -12,6 +12,7 @@ from libraries import boost_histogram, cupy, fast_histogram, paddle, torch
 from workload import Case, Workload
 
 import jaxops
+from pallas_kernels.histogram import MosaicKernel
 
 
 def _fill_boost_histogram(axes, *columns, weight=None):
@@ -209,14 +210,10 @@ CPU_CASES = [
 ]
 
 _make_gib_case = functools.partial(Case, build_histogram, repeat_count=64)
+GPU_HEADLINE_CASES = [_make_gib_case(2**28, bins=256), _make_gib_case(2**28, variant="automatic")]
 GPU_CASES = [
-    *(_make_gib_case(2**28, bins=bins) for bins in (16, 256, 1024, 8192, 32_768)),
-    *(
-        _make_gib_case(2**28, bins=bins, data=data)
-        for bins in (256, 32_768)
-        for data in ("constant", "skewed")
-    ),
-    _make_gib_case(2**28, variant="automatic"),
+    *(_make_gib_case(2**28, bins=bins) for bins in (8192, 32_768)),
+    *(_make_gib_case(2**28, bins=256, data=data) for data in ("constant", "skewed")),
     _make_gib_case(2**29, dtype="bfloat16"),
     _make_gib_case(2**27, dtype="float64"),
     *(Case(build_histogram_uneven, 2**28, repeat_count=64, bins=bins) for bins in (256, 3000)),
@@ -228,6 +225,21 @@ GPU_CASES = [
     Case(build_histogramdd, 2**25, repeat_count=16),
     Case(build_streaming_add, 2**26, repeat_count=16),
     Case(build_streaming_add, 2**16),
+]
+TUNING_CASES = [
+    *(
+        _make_gib_case(n, dtype=dtype).vary_config(
+            MosaicKernel(), min_reads_per_pattern=(0, 2**30), narrow_replica_count=[1]
+        )
+        for dtype in ("uint8", "bfloat16")
+        for n in (2**23, 2**25, 2**29)
+    ),
+    *(
+        Case(build_histogram_channels, 48 << 20, repeat_count=16, channels=channels).vary_config(
+            MosaicKernel(), segment_bytes=(32, 64, 128, 512)
+        )
+        for channels in (64, 1024)
+    ),
 ]
 SANITIZER_CASES = [
     Case(build_histogram, 300_007, variant="automatic"),

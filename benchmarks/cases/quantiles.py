@@ -59,13 +59,13 @@ CPU_CASES = [
     *(Case(build_median, 1_000_003, row_length=length) for length in (5, 101, 10_001)),
     *(Case(build_quantile, N, q_count=count) for count in (1, 9)),
 ]
+GPU_HEADLINE_CASES = [Case(build_median, 2**26, repeat_count=16)]
 GPU_CASES = [
     *(Case(build_quantile, 2**26, q_count=count) for count in (1, 9, 99)),
-    Case(build_median, 2**26 + 1),
-    Case(build_median, 2**26, data="constant"),
+    Case(build_median, 2**26, repeat_count=16, data="constant"),
     # On either side of the crossovers between sorting and counting.
-    *(Case(build_median, n) for n in (2**17 + 1, 2**18 + 1, 2**20 + 1)),
-    *(Case(build_median, 2**24, row_length=length) for length in (2047, 4097)),
+    *(Case(build_median, n) for n in (2**11 + 1, 2**14 + 1, 2**17 + 1, 2**18 + 1, 2**20 + 1)),
+    *(Case(build_median, 2**24, row_length=length) for length in (255, 1023, 2047, 4097)),
 ]
 SANITIZER_CASES = [
     Case(build_median, 300_009, row_length=100_003),

@@ -10,6 +10,7 @@ from libraries import paddle, torch
 from workload import Case, Workload
 
 import jaxops
+from pallas_kernels.compaction import MosaicKernel
 
 
 def _generate_runs(rng, n, mean_length):
@@ -72,10 +73,45 @@ CPU_CASES = [
     Case(build_run_length_encode, 1_000_003, row_length=10),
     *(Case(build_run_length_decode, N, length=length) for length in (4, 1000)),
 ]
+GPU_HEADLINE_CASES = [Case(build_unique_consecutive, 2**26, length=16)]
 GPU_CASES = [
-    *(Case(build_unique_consecutive, 2**26, length=length) for length in (1, 3, 16, 1000)),
+    *(Case(build_unique_consecutive, 2**26, length=length) for length in (1, 3, 1000)),
+    Case(build_run_length_decode, 2**24),
     Case(build_unique_consecutive, 2**16),
     Case(build_run_length_encode, 2**24),
+]
+_KERNEL = MosaicKernel()
+TUNING_CASES = [
+    *(
+        Case(build_unique_consecutive, 2**26, length=length).vary_config(
+            _KERNEL,
+            warps_per_block=(4, 16),
+            blocks_per_sm=(8, 16),
+            key_loads_per_lane=(8, 32),
+            value_loads_per_lane=(2, 8),
+            cached_values_per_tile=(0, 128),
+        )
+        for length in (3, 16)
+    ),
+    *(
+        Case(build_unique_consecutive, 2**power, length=16).vary_config(
+            _KERNEL, min_cached_bytes=(0, 2**40)
+        )
+        for power in (20, 22, 24)
+    ),
+    *(
+        Case(build_run_length_encode, 2**24, row_length=2**power).vary_config(
+            _KERNEL, min_single_pass_rows_per_sm=(0, 2**20)
+        )
+        for power in (12, 13, 14, 15)
+    ),
+    # XLA is also timed, which gives the crossovers.
+    *(
+        Case(build_run_length_encode, n, row_length=length).vary_config(
+            _KERNEL, warps_per_block=[4]
+        )
+        for n, length in ((2**13, 8), (2**16, 8), (2**22, 8), (2**22, 16), (2**22, 32), (2**22, 64))
+    ),
 ]
 SANITIZER_CASES = [
     Case(build_unique_consecutive, 300_007),

@@ -89,9 +89,10 @@ CPU_CASES = [
     Case(build_nonzero, 10**7, density=0.01),
     Case(build_masked_select, 10**7),
 ]
+GPU_HEADLINE_CASES = [Case(build_nonzero, 2**26, density=0.3)]
 GPU_CASES = [
     *(Case(build_unique, 2**power, upper_range=r) for power in (20, 24) for r in (None, 50_000)),
-    *(Case(build_nonzero, 2**26, density=density) for density in (0.01, 0.3)),
+    Case(build_nonzero, 2**26, density=0.01),
     Case(build_masked_select, 2**26),
     Case(build_unique_all, 2**20),
 ]

@@ -74,7 +74,7 @@ def plan_launch(
         plan = _plan_tiles(problem, config, gpu, warp_count)
         scratch = jax.tree.leaves(plan.get_scratch_types(problem.group_count))
         scratch_bytes = support.get_scratch_bytes(x.size * x.dtype.itemsize for x in scratch)
-        if scratch_bytes <= gpu.max_shared_memory_bytes:
+        if scratch_bytes <= support.get_max_scratch_bytes(gpu):
             return plan
         warp_count //= 2
     return None

@@ -49,6 +49,8 @@ class MosaicConfig:
     # Reasoned: global atomics serialise per cache line, so bins down to 0.03% count as hot.
     global_hot_bins: HotBinConfig = HotBinConfig(4096, 1, 8192)
     global_weighted_hot_bins: HotBinConfig = HotBinConfig(512, 8, 8192)
+    # Reasoned: reading a bit pattern's bin takes a third of the instructions of mapping it.
+    min_reads_per_pattern: int = 2
     # Measured: the kernel initialises and writes every bin. XLA is faster at 8, but not at 32.
     min_elements_per_bin: int = 16
     # Reasoned: one block writes this many bins in less time than XLA's extra launch takes.

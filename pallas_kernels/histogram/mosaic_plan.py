@@ -16,18 +16,16 @@ from pallas_kernels.histogram.chunks import select_chunk_count
 from pallas_kernels.histogram.config import HotBinConfig, MosaicConfig
 from pallas_kernels.histogram.problem import HistogramProblem
 from pallas_kernels.mosaic.support import (
-    SCRATCH_ALIGNMENT,
     VECTOR_BYTES,
     WARPGROUP_SIZE,
+    get_max_scratch_bytes,
     get_scratch_bytes,
 )
 from pallas_kernels.sizes import floor_power_of_two
 
-_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _SECTOR_BYTES = 32  # the unit in which the GPU reads global memory
 _MAX_STRIDED_READ_COUNT = 4  # reading each sector more often costs more than a transposed copy
 _SMALL_TABLE_BYTES = 16 << 10
-_MIN_READS_PER_LOOKUP_ENTRY = 2  # reading an entry takes a third of the instructions of mapping
 SKETCH_SIZE = 8192  # the counters that estimate the frequencies of sampled cells
 MAX_BIN_COUNT = 2**27 - 1  # a hot bin's 32-bit tag holds its index, and 5 bits of frequency
 
@@ -123,7 +121,9 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
     # Long regions get few large blocks, which flush little. Many short ones get small blocks.
     is_long = region_size >= config.min_long_region_size or region_count <= gpu.sm_count
     blocks_per_sm = config.blocks_per_sm if is_long else config.threads_per_sm // WARPGROUP_SIZE
-    while blocks_per_sm > 1 and _get_block_bytes(gpu, blocks_per_sm) < cell_bytes + table_bytes:
+    while (
+        blocks_per_sm > 1 and get_max_scratch_bytes(gpu, blocks_per_sm) < cell_bytes + table_bytes
+    ):
         blocks_per_sm //= 2
     thread_count = config.threads_per_sm // blocks_per_sm
 
@@ -143,8 +143,8 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
     chunk_size = region_size // chunk_count
 
     # The remaining shared memory goes to a bin lookup table, hot bins and replicas, in that order.
-    free_bytes = _get_block_bytes(gpu, blocks_per_sm) - table_bytes
-    bin_lookup = _plan_bin_lookup(problem, chunk_size, free_bytes - cell_bytes)
+    free_bytes = get_max_scratch_bytes(gpu, blocks_per_sm) - table_bytes
+    bin_lookup = _plan_bin_lookup(problem, chunk_size, free_bytes - cell_bytes, config)
     hot_bins: HotBinConfig | None
     if has_global_cells:
         replica_count = 0
@@ -190,7 +190,7 @@ def _select_slice_count(
 
     Large tables stay in global memory if they would cost another slice.
     """
-    free_bytes, accumulator_bytes = _get_block_bytes(gpu, 1), problem.partial_dtype.itemsize
+    free_bytes, accumulator_bytes = get_max_scratch_bytes(gpu), problem.partial_dtype.itemsize
     if problem.is_weighted:
         free_bytes -= _get_hot_bin_bytes(problem, config.shared_hot_bins)
     table_bytes = _get_table_bytes(problem)
@@ -234,7 +234,7 @@ def _select_group_size(
         return 1  # a block binds the tables of one row
     row_bytes = _get_row_stride(problem) * problem.partial_dtype.itemsize
     fixed_bytes = _get_table_bytes(problem) + problem.partial_dtype.itemsize
-    small_block_bytes = _get_block_bytes(gpu, config.threads_per_sm // WARPGROUP_SIZE)
+    small_block_bytes = get_max_scratch_bytes(gpu, config.threads_per_sm // WARPGROUP_SIZE)
     group_size = min(
         config.short_region_size // problem.row_length,
         (small_block_bytes - fixed_bytes) // row_bytes,
@@ -244,7 +244,7 @@ def _select_group_size(
         if problem.is_weighted:
             fixed_bytes += _get_hot_bin_bytes(problem, config.shared_hot_bins)
         run_bytes = layout.run_length * _get_element_bytes(problem)
-        max_size = (_get_block_bytes(gpu, 1) - fixed_bytes) // row_bytes
+        max_size = (get_max_scratch_bytes(gpu) - fixed_bytes) // row_bytes
         group_size = max(group_size, min(math.ceil(config.segment_bytes / run_bytes), max_size))
     if group_size >= layout.channel_count:
         return layout.channel_count
@@ -265,7 +265,7 @@ def _select_vectors_per_thread(
 
 
 def _plan_bin_lookup(
-    problem: HistogramProblem, chunk_size: int, free_bytes: int
+    problem: HistogramProblem, chunk_size: int, free_bytes: int, config: MosaicConfig
 ) -> jax.ShapeDtypeStruct | None:
     """Tabulates the bin mapper if it reads tables, and its only input has few bit patterns."""
     dtype = problem.columns[0].array.dtype
@@ -273,7 +273,7 @@ def _plan_bin_lookup(
         return None
     lookup = _get_type(256**dtype.itemsize, np.uint16)
     fits = _get_bytes(lookup) <= free_bytes and problem.bin_count < 2**16
-    return lookup if fits and _MIN_READS_PER_LOOKUP_ENTRY * lookup.size <= chunk_size else None
+    return lookup if fits and config.min_reads_per_pattern * lookup.size <= chunk_size else None
 
 
 def _get_row_stride(problem: HistogramProblem) -> int:
@@ -285,12 +285,6 @@ def _get_element_bytes(problem: HistogramProblem) -> int:
     """Returns the largest element size among the columns that are read with vector loads."""
     columns = filter(problem.is_contiguous, problem.columns)
     return max((column.array.dtype.itemsize for column in columns), default=4)
-
-
-def _get_block_bytes(gpu: GpuSpec, blocks_per_sm: int) -> int:
-    """Returns the shared memory that each of `blocks_per_sm` resident blocks may use."""
-    block_bytes = gpu.max_shared_memory_bytes // blocks_per_sm - _RESERVED_BYTES
-    return block_bytes - block_bytes % SCRATCH_ALIGNMENT
 
 
 def _get_table_bytes(problem: HistogramProblem) -> int:

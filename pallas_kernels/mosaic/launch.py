@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import _compat
@@ -44,9 +44,11 @@ def launch_kernel[Outputs](
     input_arrays, input_tree = jax.tree.flatten(inputs)
     output_leaves, output_tree = jax.tree.flatten(outputs)
     scratch_types, scratch_tree = jax.tree.flatten(scratch)
-    flat_inputs = [x.ravel() for x in input_arrays]
+    flat_inputs = [_isolate_buffer(x.ravel()) for x in input_arrays]
     initialised = {
-        i: jax.new_ref(x.ravel()) for i, x in enumerate(output_leaves) if isinstance(x, Array)
+        i: jax.new_ref(_isolate_buffer(x.ravel()))
+        for i, x in enumerate(output_leaves)
+        if isinstance(x, Array)
     }
 
     def merge_outputs[T](with_value: dict[int, T], without_value: list[T]) -> list[T]:
@@ -81,5 +83,14 @@ def launch_kernel[Outputs](
         )(flat_inputs)
     results = merge_outputs({i: jax.freeze(ref) for i, ref in initialised.items()}, results)
     return output_tree.unflatten(
-        x.reshape(leaf.shape) for x, leaf in zip(results, output_leaves, strict=True)
+        _isolate_buffer(x).reshape(y.shape) for x, y in zip(results, output_leaves, strict=True)
     )
+
+
+def _isolate_buffer(x: Array) -> Array:
+    """Keeps XLA from passing a view into a larger buffer as a kernel's input or output.
+
+    XLA fuses a slice, or an update of one, into a custom call whatever the slice's offset, and
+    Mosaic's runtime rejects an address that is not a multiple of 256.
+    """
+    return lax.optimization_barrier(x)

@@ -9,6 +9,9 @@ WARPGROUP_SIZE = 128  # a block's thread count is a multiple of this
 MAX_THREADS_PER_BLOCK = 1024
 VECTOR_BYTES = 16  # the widest load or store of one thread
 SCRATCH_ALIGNMENT = 1024  # Mosaic aligns each shared-memory array to this many bytes
+# Of shared memory. A kernel has static bytes beside its scratch arrays, and the driver reserves
+# this many for each further block on an SM.
+_RESERVED_BYTES = 1024
 
 # jaxlib assembles every Mosaic kernel of a process for the architecture of the first. A kernel for
 # another architecture fails to assemble, or gets machine code that its GPU cannot load.
@@ -35,9 +38,10 @@ def get_unavailable_reason(gpu: GpuSpec) -> str | None:
     return None
 
 
-def get_max_threads_per_sm(gpu: GpuSpec) -> int:
-    """Returns the number of threads that can be resident on one SM."""
-    return 2048 if gpu.compute_capability in ((8, 0), (9, 0), (10, 0), (10, 3)) else 1536
+def get_max_scratch_bytes(gpu: GpuSpec, blocks_per_sm: int = 1) -> int:
+    """Returns the shared memory that the scratch arrays of each of `blocks_per_sm` may occupy."""
+    block_bytes = gpu.max_shared_memory_bytes // blocks_per_sm - _RESERVED_BYTES
+    return block_bytes - block_bytes % SCRATCH_ALIGNMENT
 
 
 def get_scratch_bytes(array_bytes: Iterable[int]) -> int:
