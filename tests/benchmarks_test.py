@@ -9,7 +9,9 @@ import re
 import sys
 import tempfile
 import time
+from unittest import mock
 
+import jax
 import numpy as np
 import support
 from absl.testing import absltest, parameterized
@@ -21,6 +23,10 @@ sys.path.insert(0, str(BENCHMARKS_DIRECTORY))
 
 import cases  # noqa: E402
 import gpu  # noqa: E402
+import gpu_report  # noqa: E402
+import gpu_worker  # noqa: E402
+import timing  # noqa: E402
+import worker_pool  # noqa: E402
 import workload  # noqa: E402
 
 SUITES = """
@@ -52,7 +58,7 @@ class GpuBenchmarkTest(parameterized.TestCase):
     def test_selected_case_is_timed_and_tabulated(self):
         label = "number_count, n=4,096, bins=256"
         status, failures = self.run_benchmark("--phases", "timings", "--only", label)
-        self.assertEqual((status, failures), (0, {"1 cases": None, label: None}))
+        self.assertEqual((status, failures), (0, {label: None}))
         report = (self.output_directory / "gpu.md").read_text(encoding="utf-8")
         self.assertRegex(report, rf"\| {label} \| [\d.]+ \|  \|  \| [\d.]+ \|")
 
@@ -74,10 +80,36 @@ class GpuBenchmarkTest(parameterized.TestCase):
 
     def test_worker_restarts_after_a_crash(self):
         deadline = time.time() + 600
-        with contextlib.closing(gpu.Worker()) as worker:
+        with contextlib.closing(worker_pool.Worker()) as worker:
             crash = worker.call(deadline, os._exit, 9)
             self.assertEqual(crash, (None, "the worker exited with status 9"))
             self.assertEqual(worker.call(deadline, abs, -1), (1, None))
+
+    def test_worker_restarts_after_an_exception(self):
+        """A CUDA error is an exception, after which the process cannot use the GPU."""
+        deadline = time.time() + 600
+        with contextlib.closing(worker_pool.Worker()) as worker:
+            first_id, _ = worker.call(deadline, os.getpid)
+            self.assertEqual(worker.call(deadline, os.getpid), (first_id, None))
+            self.assertIn("ValueError", worker.call(deadline, int, "x")[1])
+            self.assertNotIn(worker.call(deadline, os.getpid)[0], (first_id, None))
+
+    def test_empty_profile_is_an_error_that_keeps_the_timings(self):
+        """The CPU's profile has no launch."""
+        (case,) = cases.select_cases("GPU_CASES", pattern="tally_add")
+        gpu_worker.compile_case(case, self.output_directory)
+        with (
+            mock.patch.object(jax, "default_backend", lambda: "gpu"),
+            mock.patch.object(timing, "time_queued", lambda *_: 1.0),
+        ):
+            results = gpu_worker.time_case(case, self.output_directory)
+        self.assertEqual(results["jaxops auto"], {"ms": 1000, "is_correct": True})
+        self.assertRegex(gpu.get_timing_failure(results), "profiler: .* recorded no launch")
+
+    def test_sweep_is_reported_relative_to_the_default_config(self):
+        results = {"jaxops mosaic": {"ms": 2.0}, "jaxops blocks_per_sm=2": {"ms": 3.0}}
+        report = gpu_report.format_report("GPU", {}, {"case": results})
+        self.assertIn("| case | 2000.0 | blocks_per_sm=2 1.50 |", report)
 
     @parameterized.parameters(
         (True, True, None),
@@ -95,7 +127,11 @@ class GpuBenchmarkTest(parameterized.TestCase):
 class CasesTest(parameterized.TestCase):
     runs_on_gpu = False
 
-    @parameterized.parameters(["HEADLINE_CASES", "CPU_CASES"], ["GPU_CASES", "SANITIZER_CASES"])
+    @parameterized.parameters(
+        ["HEADLINE_CASES", "CPU_CASES"],
+        ["GPU_HEADLINE_CASES", "GPU_CASES", "SANITIZER_CASES"],
+        ["TUNING_CASES"],
+    )
     def test_labels_are_unique(self, *list_names):
         labels = [case.label for name in list_names for case in cases.select_cases(name)]
         self.assertEmpty([label for label, n in collections.Counter(labels).items() if n > 1])

@@ -13,6 +13,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from pallas_kernels.gpu_spec import get_device_ordinal
+
 # Before JAX 0.12, a fused concatenation on the CPU can be a hundred times slower than its parts.
 HAS_FAST_CONCATENATE = jax.__version_info__ >= (0, 12)
 # Whether XLA on the CPU fuses a gather into one that takes its result as indices.
@@ -22,7 +24,7 @@ FUSES_CHAINED_GATHERS = jax.__version_info__ >= (0, 12)
 class Placement(NamedTuple):
     """Where the operation being lowered will run."""
 
-    device: jax.Device | None  # None when exporting
+    device: jax.Device | None  # the one with the highest ordinal; None when exporting
     is_unpartitioned: bool  # no automatic mesh axis can partition it
     supports_custom_partitioning: bool
 
@@ -43,9 +45,8 @@ def get_placement(ctx: mlir.LoweringRuleContext) -> Placement:
         is_supported = has_mesh and not is_unpartitioned and not is_exporting
     if not devices and module.backend is not None:
         devices = module.backend.local_devices()
-    return Placement(
-        devices[0] if devices and not is_exporting else None, is_unpartitioned, is_supported
-    )
+    device = max(devices, key=get_device_ordinal) if devices and not is_exporting else None
+    return Placement(device, is_unpartitioned, is_supported)
 
 
 def get_array_types(
@@ -132,7 +133,9 @@ def lower_with_x64(
                 lowering_cache={}, cached_primitive_lowerings={}
             ),
         )
-    with use_empty_mesh(), config._check_vma(False), jax.enable_x64(True):
+    # Pallas keeps a kernel's refs and closure in its jaxpr, which JAX would report as a leak.
+    no_leak_check = jax.check_tracer_leaks(False)
+    with use_empty_mesh(), config._check_vma(False), jax.enable_x64(True), no_leak_check:
         return mlir.lower_fun(function)(ctx, *values)
 
 

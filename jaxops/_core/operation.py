@@ -33,6 +33,11 @@ class Target(NamedTuple):
         return self.platform == "cpu" and self.is_unpartitioned and self.has_static_shapes
 
     @property
+    def has_cheap_conditionals(self) -> bool:
+        """On a GPU, the host waits for the predicate of each `cond` and `while_loop` of XLA."""
+        return self.platform != "cuda"
+
+    @property
     def flushes_subnormals(self) -> bool:
         return self.platform == "cpu"
 

@@ -32,18 +32,17 @@ def call_inline(
     `emit` takes MLIR values, and returns one for each of `result_dtypes`.
     """
     refs = () if ref is None else (ref,)
-    ref_count = len(refs)  # `lower` outlives the trace, so it must not capture a tracer
     result_types = tuple(map(_get_scalar_type, result_dtypes))
 
     def lower(_: mgpu.LaunchContext, *values: mgpu.FragmentedArray) -> object:
-        pointers = map(mgpu.utils.memref_ptr, values[:ref_count])
-        results = emit(*pointers, *(x.registers.item() for x in values[ref_count:])) or ()
+        pointers = map(mgpu.utils.memref_ptr, values[: len(refs)])
+        results = emit(*pointers, *(x.registers.item() for x in values[len(refs) :])) or ()
         return tuple(
             mgpu.FragmentedArray.splat(x, (), is_signed=mgpu.utils.is_signed(dtype))
             for x, dtype in zip(results, result_dtypes, strict=True)
         )
 
-    ref_types = (_READ_ONLY if is_read_only else _WRITABLE,) * ref_count
+    ref_types = (_READ_ONLY if is_read_only else _WRITABLE,) * len(refs)
     arg_types = ref_types + (_SCALAR_LAYOUT,) * len(operands)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=result_types)(lower)(*refs, *operands)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from pallas_kernels.gpu_spec import GpuSpec
+from pallas_kernels.gpu_spec import MAX_MOSAIC_DEVICE_COUNT, GpuSpec
 
 WARP_SIZE = 32
 WARPGROUP_SIZE = 128  # a block's thread count is a multiple of this
@@ -29,6 +29,8 @@ def get_unavailable_reason(gpu: GpuSpec) -> str | None:
     actual = "{}.{}".format(*gpu.compute_capability)
     if gpu.compute_capability < (8, 0):  # the first with `redux.sync` and merged shared atomics
         return f"it needs compute capability 8.0 or later, not {actual}"
+    if gpu.exceeds_mosaic_device_limit:
+        return f"Mosaic GPU runs only on the first {MAX_MOSAIC_DEVICE_COUNT} GPUs of a host"
     if _process_capability and _process_capability != gpu.compute_capability:
         reserved = "{}.{}".format(*_process_capability)
         return (

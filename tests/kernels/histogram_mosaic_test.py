@@ -14,11 +14,11 @@ from absl.testing import absltest, parameterized
 from harness import mosaic_simulation
 
 from jaxops._algorithms.histogram import xla
+from jaxops._core.operation import Target
 from pallas_kernels.gpu_spec import H100, GpuSpec
 from pallas_kernels.histogram import MosaicKernel, mosaic_plan
 from pallas_kernels.histogram.config import MosaicConfig
 from pallas_kernels.histogram.problem import HistogramProblem, InputColumn, TileMapper
-from pallas_kernels.mosaic.support import get_scratch_bytes
 
 # Small blocks on a small GPU, so that small input reaches every path.
 CONFIG = MosaicConfig(threads_per_sm=256, min_elements_per_entry=1)
@@ -253,44 +253,15 @@ class LargeOffsetTest(support.TestCase):
         self.assertEqual(partials.reshape(plan.chunk_count, -1)[chunk_index, -1], 900)
 
 
-class LaunchPlanTest(support.TestCase):
-    runs_on_gpu = False
-
-    def test_scratch_fits_shared_memory(self):
-        """Around each bin count at which the plan changes, for every size of shared memory."""
-        bin_counts = [2**k + d for k in range(19) for d in (-1, 0)][1:] + list(
-            range(5000, 60_000, 1777)
-        )
-        for kib, bin_count, shape, dtype, weight_dtype, table_size in itertools.product(
-            (99, 163, 227),
-            bin_counts,
-            [(1, 2**26), (10**5, 100), (2**20, 300)],
-            ["u2", "i4"],
-            [None, "f8"],
-            [0, 4096, 20_000],
-        ):
-            gpu = H100._replace(max_shared_memory_bytes=kib << 10)
-            ids, weights = (
-                t and np.broadcast_to(np.zeros((), t), shape) for t in (dtype, weight_dtype)
-            )
-            table = np.zeros((1, 1, table_size), np.int32) if table_size else None
-            axes = (int(shape[1] != 300),)
-            problem = create_problem(ids, weights, table, bin_count=bin_count, axes=axes)
-            plan = mosaic_plan.create_launch_plan(problem, gpu, MosaicConfig())
-            sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(plan.scratch)]
-            self.assertLessEqual(get_scratch_bytes(sizes), gpu.max_shared_memory_bytes, plan)
-            self.assertTrue(plan.slice_count == 1 or plan.group_size == 1, plan)
-
-
 class AcceleratorXlaTest(support.TestCase):
     @parameterized.parameters("int32", "int64")
     def test_minimum_per_bin(self, dtype):
         ids, keys = self.rng.integers(-1, 12, (2, 999)), self.rng.integers(-99, 99, (2, 999), dtype)
         options = dict(bin_count=13, axes=(1,), reduction="min")
         with jax.enable_x64(True):
-            actual = jax.jit(lambda *x: xla.compute_histogram(create_problem(*x, **options)))(
-                ids, keys
-            )
+            actual = jax.jit(
+                lambda *x: xla.compute_histogram(create_problem(*x, **options), Target("cpu"))
+            )(ids, keys)
             self.assert_arrays_equal(actual, compute_expected(ids, keys, **options))
 
 

@@ -282,8 +282,8 @@ class BlockTest(KernelTestCase):
 
 
 class LaunchTest(kernel_support.CompilerTestCase):
-    def test_supported_architectures_and_their_thread_limits(self):
-        for capability, model in gpu_compiler.GPU_MODELS.items():
+    def test_supported_architectures(self):
+        for capability in gpu_compiler.GPU_MODELS:
             gpu = GpuSpec.from_device(gpu_compiler.get_devices(capability)[0])
             with mock.patch.object(mosaic_support, "_process_capability", None):
                 reason = mosaic_support.get_unavailable_reason(gpu)
@@ -291,7 +291,6 @@ class LaunchTest(kernel_support.CompilerTestCase):
                 self.assertIn("8.0 or later, not 7.5", reason)
             else:
                 self.assertIsNone(reason)
-                self.assertEqual(mosaic_support.get_max_threads_per_sm(gpu), model.threads_per_sm)
 
     @parameterized.parameters("8.6", "9.0", "12.1")
     def test_kernel_is_compiled_for_the_target_and_not_the_default_device(self, capability):

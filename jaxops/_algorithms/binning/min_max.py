@@ -22,7 +22,7 @@ _MAX_HOST_SIZE = 1 << 16  # copying this many ids to the host is faster than ano
 class _Operands(NamedTuple):
     data: Array
     mask: Array | None
-    is_required: Array | None  # if False, the pass over the data is skipped
+    is_required: Array | None  # if False, the pass over the data may be skipped
 
 
 class _Outputs(NamedTuple):
@@ -55,7 +55,7 @@ class _MinMax(Operation[_Operands, _Outputs]):
                 minima = [k.min(axes.reduction_axes, initial=identity) for k in keys]
             return jnp.stack(minima, axis=-1)
 
-        if operands.is_required is None:
+        if operands.is_required is None or not context.target.has_cheap_conditionals:
             return _Outputs(reduce_keys())
         empty = jnp.full((*(shape[axis] for axis in axes.batch_axes), 2), identity)
         return _Outputs(lax.cond(operands.is_required.any(), reduce_keys, lambda: empty))

@@ -109,7 +109,8 @@ class ComputeBins(Operation[BinOperands, BinOutputs]):
             # If `low == high`, all thresholds equal that value. Make those above index
             # `bin_count // 2` exclusive, so that the value maps to bin `bin_count // 2`.
             is_exclusive = (index == bin_count) | ((margin > 0) & (index > bin_count // 2))
-            exact = thresholds.divide_integer_range(low, high, bin_count, dtype)
+            bound_bits = max(map(_get_magnitude_bits, (operands.min, operands.max)))
+            exact = thresholds.divide_integer_range(low, high, bin_count, dtype, bound_bits)
             is_exact = True if operands.min is None else low.is_integer() & high.is_integer()
             keys = select_tree(is_exact, exact.make_exclusive(is_exclusive), keys)
             widths = self._compute_widths(edges, (is_exact, last.subtract(first) / bin_count))
@@ -154,6 +155,13 @@ class ComputeBins(Operation[BinOperands, BinOutputs]):
         if override is not None:
             widths = select_tree(override[0], ScaledFloat.from_array(override[1]), widths)
         return widths.mantissa.astype(self.width_dtype), widths.exponent
+
+
+def _get_magnitude_bits(bound: Array | None) -> int:
+    """At least 64, which covers the data's range; and enough for any value of `bound`."""
+    if bound is None or not (bound.ndim or floats.is_float(bound.dtype)):
+        return 64
+    return 128 if bound.ndim == 0 and bound.dtype.itemsize < 8 else 1024
 
 
 def decode_bound(bound: Array) -> DoubleDouble:

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._algorithms.binning.edges import get_edge_indices
 from jaxops._algorithms.binning.table import (
@@ -79,37 +79,35 @@ def _convert_to_integer_keys(wrapped: Array, approximation: Array, dtype: np.dty
 
 
 def divide_integer_range(
-    low: DoubleDouble, high: DoubleDouble, bin_count: int, dtype: np.dtype
+    low: DoubleDouble, high: DoubleDouble, bin_count: int, dtype: np.dtype, bound_bits: int
 ) -> Thresholds:
     """`ceil((low * (bin_count - k) + high * k) / bin_count)` for each edge k, for integer bounds.
 
-    It is exact: long division in base 2^32, from the bounds' most significant digit.
+    It is exact: long division in base 2^32, of bounds whose magnitude is at most 2^bound_bits. The
+    steps are unrolled, because on a GPU the host would wait for each iteration of a `while` loop.
     """
     xp = get_namespace(*low, *high)
     k = get_edge_indices(bin_count, xp).astype(np.int64)
+    digit_count = min(bound_bits // 32 + 1, 32)
+    terms = xp.stack([*low, *high])[:, None]
+    shifted = xp.trunc(terms * 2.0 ** (-32 * np.arange(digit_count)))
+    digits = (shifted - xp.trunc(shifted * 2.0**-32) * 2.0**32).astype(np.int64)
+    low_digits, high_digits = digits[0] + digits[1], digits[2] + digits[3]
+    intercepts, slopes = low_digits * bin_count, high_digits - low_digits
 
-    def extract_digit(bound: DoubleDouble, digit_index: Array) -> Array:
-        scale = floats.make_power_of_two(-32 * digit_index, np.float64)
-        shifted = xp.trunc(xp.stack(bound) * scale)
-        return (shifted - xp.trunc(shifted * 2.0**-32) * 2.0**32).astype(np.int64).sum()
+    def append_digit(dividend: Array, digit_index: int) -> Array:
+        return (dividend << 32) + intercepts[digit_index] + slopes[digit_index] * k
 
-    def divide_digit(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        digit_index, remainder, wrapped, approximation = state
-        dividend = (remainder << 32) + extract_digit(low, digit_index) * (bin_count - k)
-        dividend += extract_digit(high, digit_index) * k
-        rounding = xp.where(digit_index == 0, bin_count - 1, 0)
-        quotient, remainder = xp.divmod(dividend + rounding, bin_count)
-        approximation = approximation * 2.0**32 + quotient
-        return digit_index - 1, remainder, (wrapped << 32) + quotient, approximation
-
-    exponent = (floats.to_bits(xp.maximum(abs(low.high), abs(high.high))) >> 52) - 1023
-    state: tuple[Array, ...] = (xp.clip(exponent // 32, 0, 31), 0 * k, 0 * k, xp.zeros(k.shape))
-    if xp is np:
-        while state[0] >= 0:
-            state = divide_digit(state)
-    else:
-        state = lax.while_loop(lambda state: state[0] >= 0, divide_digit, state)
-    return _convert_to_integer_keys(state[2], state[3], dtype)
+    # The digits from 2^64 up need no division. If their sum saturates, the edge is beyond any key.
+    dividend = 0 * k
+    for digit_index in reversed(range(2, digit_count)):
+        dividend = append_digit(xp.clip(dividend, -(2**30), 2**30), digit_index)
+    wrapped, remainder = xp.divmod(dividend, bin_count)
+    approximation = wrapped.astype(np.float64)
+    for digit_index, rounding in ((1, 0), (0, bin_count - 1)):
+        quotient, remainder = xp.divmod(append_digit(remainder, digit_index) + rounding, bin_count)
+        wrapped, approximation = (wrapped << 32) + quotient, approximation * 2.0**32 + quotient
+    return _convert_to_integer_keys(wrapped, approximation, dtype)
 
 
 def build_table(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import zero_from_primal
 
 from jaxops._algorithms.compaction import cpu, xla
 from jaxops._algorithms.compaction.predicates import Predicate
@@ -126,7 +127,7 @@ def _compute_compaction_jvp(
 ) -> tuple[CompactionOutputs, CompactionOutputs]:
     """The tangent is a gather, which JAX can transpose."""
     outputs, (tangent,) = _compact(operation, *primals), tangents
-    zeros = jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), outputs)
+    zeros = jax.tree.map(zero_from_primal, outputs)
     if not jnp.issubdtype(outputs.values.dtype, jnp.inexact):
         return outputs, zeros
     values = tangent.keys if tangent.values is None else tangent.values

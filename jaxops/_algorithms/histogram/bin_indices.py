@@ -41,7 +41,8 @@ class _MapToBins(Operation[HistogramOperands, _Outputs]):
             indices, _ = xla.map_block(problem, problem.arrays, use_fast_path, is_gather_slow)
             return jnp.where(indices == problem.bin_count, -1, indices).astype(self.index_dtype)
 
-        return _Outputs(branch_on_fast_path(xla.should_use_fast_path(problem), map_elements))
+        use_fast_path = xla.should_use_fast_path(problem, context.target.has_cheap_conditionals)
+        return _Outputs(branch_on_fast_path(use_fast_path, map_elements))
 
 
 @tracing.jit_implementation(0, 1)

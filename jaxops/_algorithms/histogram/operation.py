@@ -199,7 +199,7 @@ def solve_problem(
             return feature_rows.compute_histogram(problem, epilogue, target)
         if target.uses_cpu_implementation:
             return cpu.compute_histogram(problem, epilogue)
-        return epilogue(xla.compute_histogram(problem))
+        return epilogue(xla.compute_histogram(problem, target))
 
 
 class Gathered(NamedTuple):
@@ -223,7 +223,7 @@ class GatherFromBins(Operation[HistogramOperands, Gathered]):
         inputs = operands._replace(weights=None)
         problem = build_problem(self.histogram.mappers, context.axes, inputs)
         padded = jnp.pad(operands.weights, [(0, 0)] * context.axes.rank + [(0, 1)])
-        return Gathered(xla.gather_from_bins(problem, padded))
+        return Gathered(xla.gather_from_bins(problem, padded, context.target))
 
     def transpose(self, axes: AxisSpec, cotangent: Array, operands: HistogramOperands) -> Array:
         assert operands.weights is not None

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.operation import Target
 from jaxops._numerics.indexing import take, take_rows
 from pallas_kernels.histogram.problem import HistogramProblem, TableView, branch_on_fast_path
 from pallas_kernels.sizes import floor_power_of_two, is_static
@@ -48,14 +49,13 @@ def map_block(
     return jnp.broadcast_to(bin_indices, shape), jnp.broadcast_to(weights, shape)
 
 
-def should_use_fast_path(problem: HistogramProblem) -> Array | bool:
+def should_use_fast_path(problem: HistogramProblem, can_branch: bool = True) -> Array | bool:
     """One decision for all rows."""
     has_fast_path = problem.bind_tables(list(map(view_table, problem.tables))).has_fast_path
     if isinstance(has_fast_path, bool):
         return has_fast_path
-    if is_static(*problem.shape) and math.prod(problem.shape) < _MIN_BRANCH_ELEMENTS:
-        return False
-    return has_fast_path.all()
+    is_small = is_static(*problem.shape) and math.prod(problem.shape) < _MIN_BRANCH_ELEMENTS
+    return can_branch and not is_small and has_fast_path.all()
 
 
 def select_replica_count(problem: HistogramProblem) -> int:
@@ -64,7 +64,7 @@ def select_replica_count(problem: HistogramProblem) -> int:
     return floor_power_of_two(min(limit, _MAX_REPLICA_BYTES // replica_bytes, _MAX_REPLICA_COUNT))
 
 
-def compute_histogram(problem: HistogramProblem) -> Array:
+def compute_histogram(problem: HistogramProblem, target: Target) -> Array:
     # Consecutive elements update different replicas of the histogram, so that skewed input does
     # not serialise every atomic on one address.
     is_symbolic = not is_static(*problem.shape, problem.bin_count)
@@ -95,13 +95,14 @@ def compute_histogram(problem: HistogramProblem) -> Array:
         shape = (*problem.batch_shape, replica_count, problem.bin_count)
         return problem.reduce_partials(replicas.reshape(shape))
 
-    return branch_on_fast_path(should_use_fast_path(problem), scatter_weights)
+    use_fast_path = should_use_fast_path(problem, target.has_cheap_conditionals)
+    return branch_on_fast_path(use_fast_path, scatter_weights)
 
 
-def gather_from_bins(problem: HistogramProblem, per_bin: Array) -> Array:
+def gather_from_bins(problem: HistogramProblem, per_bin: Array, target: Target) -> Array:
     """Each element's entry of `per_bin`, whose last entry is for the discard bin."""
     return branch_on_fast_path(
-        should_use_fast_path(problem),
+        should_use_fast_path(problem, target.has_cheap_conditionals),
         lambda use_fast_path: take_rows(
             per_bin, map_block(problem, problem.arrays, use_fast_path)[0]
         ),
