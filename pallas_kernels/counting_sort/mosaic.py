@@ -90,7 +90,7 @@ class _Chunk:
     def get_flat_index(self, index: Array) -> Array:
         return self._row_start + index.astype(np.int64)
 
-    def share_range(self, stop: ArrayLike, body: Callable[[Array], None]) -> None:
+    def for_range_in_block(self, stop: ArrayLike, body: Callable[[Array], None]) -> None:
         """Distributes `range(stop)` over the block's threads."""
         thread.for_range(self.thread, stop, self.plan.thread_count, body)
 
@@ -140,11 +140,11 @@ class _Chunk:
             index = self.block * group_count + group
             memory.store(chunk_counts_ref, index, memory.load(counts_smem, group))
 
-        self.share_range(group_count + 1, lambda key: memory.store(counts_smem, key, 0))
+        self.for_range_in_block(group_count + 1, lambda key: memory.store(counts_smem, key, 0))
         block.sync_block()
         self.count_keys(self.start, self.stop, self.length, counts_smem)
         block.sync_block()
-        self.share_range(group_count, write_count)
+        self.for_range_in_block(group_count, write_count)
 
 
 class _Ranker:
@@ -170,7 +170,7 @@ class _Ranker:
             memory.store(smem.earlier_counts, key, 0)
             memory.store(smem.sizes, key, 0)
 
-        chunk.share_range(self._group_count + 1, clear_counts)
+        chunk.for_range_in_block(self._group_count + 1, clear_counts)
         block.sync_block()
         if self._inputs.chunk_counts is None:
             self._count_row()
@@ -219,7 +219,7 @@ class _Ranker:
             memory.update_atomically("add", self._smem.earlier_counts, group, earlier)
             memory.update_atomically("add", self._smem.sizes, group, total - earlier)
 
-        chunk.share_range(stride * group_count, sum_group)
+        chunk.for_range_in_block(stride * group_count, sum_group)
 
     def _apply_capacity(self, group: Array) -> Array:
         """Sets and returns the number of ids that `group` keeps."""
@@ -267,7 +267,7 @@ class _Ranker:
         if self._plan.stages_order:
             staged_count = self._scan_groups(self._count_kept_in_tile, self._set_staging_offset)
         else:
-            self._chunk.share_range(self._group_count, self._scan_warp_counts)
+            self._chunk.for_range_in_block(self._group_count, self._scan_warp_counts)
         block.sync_block()
         # The dropped ids follow the kept ones, in the order of the input.
         first_dropped = kept_count + start - self._count_kept_before_warp()
@@ -275,7 +275,9 @@ class _Ranker:
         thread.fold_range(start, stop, WARP_SIZE, rank_step, first_dropped)
         if self._plan.stages_order:
             block.sync_block()
-            self._chunk.share_range(staged_count, functools.partial(self._write_staged, tile_start))
+            self._chunk.for_range_in_block(
+                staged_count, functools.partial(self._write_staged, tile_start)
+            )
 
     def _count_warp_keys(self, tile_start: Array, start: Array, stop: Array) -> None:
         """Counts the keys in `range(start, stop)`, and keeps them in shared memory."""

@@ -24,7 +24,7 @@ class MosaicKernel(Kernel[HistogramProblem, Array]):
         return support.get_unavailable_reason(gpu)
 
     def get_unsupported_reason(self, problem: HistogramProblem, gpu: GpuSpec) -> str | None:
-        if problem.bin_count > (limit := mosaic_plan.MAX_BIN_COUNT):
+        if problem.bin_count > (limit := mosaic_plan.MAX_TAGGED_BIN_COUNT):
             return f"it takes at most {limit} bins, not {problem.bin_count}"
         if problem.row_count >= 2**31:
             return f"it takes fewer than 2**31 rows, not {problem.row_count}"

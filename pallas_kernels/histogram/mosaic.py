@@ -1,6 +1,6 @@
-"""The Mosaic GPU histogram kernel: each block reduces into its own cells in shared memory.
+"""The Mosaic GPU histogram kernel: each block reduces into its own accumulators in shared memory.
 
-A block initialises its cells, adds one chunk of one region to them, and writes them out as a
+A block initialises its accumulators, adds one chunk of one region to them, and writes them out as a
 partial result. XLA then reduces over the chunks. `mosaic_plan` defines these terms.
 """
 
@@ -39,7 +39,7 @@ def compute_histogram(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCon
         inputs=([column.array for column in problem.columns], problem.tables),
         outputs=(
             jnp.full((1, result_size), problem.identity)
-            if plan.has_global_cells
+            if plan.has_global_accumulators
             else jax.ShapeDtypeStruct((plan.chunk_count, result_size), problem.partial_dtype)
         ),
         scratch=plan.scratch,
@@ -64,11 +64,11 @@ def _run_block(
         (plan.slice_count, plan.group_count, plan.layout.outer_count, plan.chunk_count),
     )
     region = Region(problem, plan, columns_gmem, outer_index, group_index)
-    first_bin = slice_index.astype(np.int32) * plan.cell_count
+    first_bin = slice_index.astype(np.int32) * plan.accumulator_count
     output_row = region.first_row + chunk_index * (
-        0 if plan.has_global_cells else problem.row_count
+        0 if plan.has_global_accumulators else problem.row_count
     )
-    output_start = output_row * problem.bin_count + slice_index * plan.cell_count
+    output_start = output_row * problem.bin_count + slice_index * plan.accumulator_count
     accumulators = Accumulators(problem, plan, scratch, output_gmem, output_start)
 
     accumulators.initialize()
@@ -78,25 +78,29 @@ def _run_block(
         mapper = _tabulate_mapper(mapper, plan, columns_gmem[0].dtype, scratch.bin_lookup)
 
     def map_element(element: Element, use_fast_path: bool) -> tuple[Array, Array | None]:
-        """Returns the element's cell in this block's slice, and its weight."""
+        """Returns the element's accumulator in this block's slice, and its weight."""
         bin_index, weight = mapper.map_tiles(element.values, use_fast_path)
         if plan.slice_count > 1:
             offset = (bin_index - first_bin).astype(np.uint32)
-            return lax.min(offset, np.uint32(plan.cell_count)).astype(np.int32), weight
+            return lax.min(offset, np.uint32(plan.accumulator_count)).astype(np.int32), weight
         if plan.group_size == 1:
             return bin_index, weight
-        cell = element.group_row * plan.row_stride + bin_index
-        if accumulators.combines_runs:  # which skips the block's discard cell, but not each row's
-            cell = lax.select(bin_index < problem.bin_count, cell, np.int32(plan.cell_count))
-        return cell, weight
+        accumulator_index = element.group_row * plan.row_stride + bin_index
+        # A pending run is dropped only if its index is `accumulator_count`, so the discard bin of
+        # each row must map to that index.
+        if accumulators.combines_runs:
+            accumulator_index = lax.select(
+                bin_index < problem.bin_count, accumulator_index, np.int32(plan.accumulator_count)
+            )
+        return accumulator_index, weight
 
-    def visit_samples(visit_cell: Callable[[Array], None]) -> None:
+    def visit_samples(visit_accumulator: Callable[[Array], None]) -> None:
         assert plan.hot_bins is not None
         stride = region.size // plan.hot_bins.sample_count | 1  # odd, to sample every channel
 
         def visit_position(position: Array) -> None:
             (element,) = region.load_elements(position, 1)
-            visit_cell(map_element(element, mapper.has_fast_path is True)[0])
+            visit_accumulator(map_element(element, mapper.has_fast_path is True)[0])
 
         first = thread.get_thread_index().astype(problem.index_dtype)
         sample_count = (region.size - 1) // stride + 1
@@ -108,18 +112,20 @@ def _run_block(
         elements: Sequence[Element], use_fast_path: bool, run: PendingRun | None
     ) -> PendingRun | None:
         # Mapping first lets the table reads overlap: none may move across an atomic.
-        for cell, weight in [map_element(element, use_fast_path) for element in elements]:
-            run = accumulators.add(run, cell, weight)
+        for accumulator_index, weight in [
+            map_element(element, use_fast_path) for element in elements
+        ]:
+            run = accumulators.add(run, accumulator_index, weight)
         return run
 
     if plan.hot_bins:
-        accumulators.select_hot_cells(visit_samples)
+        accumulators.select_hot_accumulators(visit_samples)
     run = accumulators.create_pending_run()
     accumulators.flush_run(_fold_chunk(plan, region, chunk_index, mapper, add_elements, run))
     block.sync_block()
     if plan.hot_bins:
-        accumulators.flush_hot_cells()
-    if not plan.has_global_cells:
+        accumulators.flush_hot_accumulators()
+    if not plan.has_global_accumulators:
         if plan.hot_bins:
             block.sync_block()
         _write_partial_result(problem, plan, region, first_bin, accumulators)
@@ -255,12 +261,14 @@ def _write_partial_result(
     bin_count, output_start = problem.bin_count, accumulators.output_start
 
     def write_bin(index: Array) -> None:
-        cell = index
+        accumulator_index = index
         if plan.group_size > 1:
-            cell += divide_index(index, bin_count)[0] * (plan.row_stride - bin_count)
+            accumulator_index += divide_index(index, bin_count)[0] * (plan.row_stride - bin_count)
         output_index = output_start + index.astype(output_start.dtype)
-        memory.store(accumulators.output_gmem, output_index, accumulators.load_cell(cell))
+        memory.store(
+            accumulators.output_gmem, output_index, accumulators.load_accumulator(accumulator_index)
+        )
 
     start = region.overlap_row_count.astype(np.int32) * bin_count + thread.get_thread_index()
-    stop = lax.min(plan.group_size * bin_count - first_bin, np.int32(plan.cell_count))
+    stop = lax.min(plan.group_size * bin_count - first_bin, np.int32(plan.accumulator_count))
     thread.for_range(start, stop, plan.thread_count, write_bin)

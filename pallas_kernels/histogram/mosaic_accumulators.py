@@ -1,8 +1,8 @@
-"""One block's privatised histogram: replicated cells, and a cache of the most frequent cells.
+"""One block's privatised histogram: replicated accumulators, and a cache of the hot ones.
 
 An atomic add of a 64-bit weight in shared memory is a compare-and-swap loop, and global atomics
 on one cache line are serial, so both are slow if the input is skewed. The block therefore samples
-its region, and gives the most frequent cell of each hash slot its own accumulators.
+its region, and gives the most frequent accumulator of each hash slot its own replicas.
 """
 
 from collections.abc import Callable
@@ -21,9 +21,9 @@ _HASH_MULTIPLIER = np.uint32(0x9E3779B1)  # 2**32 over the golden ratio
 
 
 class PendingRun(NamedTuple):
-    """A thread's latest cell, and the reduction of its values that is not yet in memory."""
+    """A thread's latest accumulator, and the reduction of its values that is not yet in memory."""
 
-    cell: Array
+    accumulator_index: Array
     value: Array
 
 
@@ -40,34 +40,44 @@ class Accumulators:
         self.output_gmem, self.output_start = output_gmem, output_start
         self.operation: warp.Reduction = "add" if problem.reduction == "sum" else "min"
         self.identity = problem.partial_dtype.type(problem.identity)
-        self.combines_runs = problem.is_weighted or plan.has_global_cells
+        self.combines_runs = problem.is_weighted or plan.has_global_accumulators
         self.thread_index = thread.get_thread_index()
-        self.hot_start = (plan.cell_count + 1) * plan.replica_count
-        self.tag_cell_bits = plan.cell_count.bit_length()
+        self.hot_start = (plan.accumulator_count + 1) * plan.replica_count
+        self.tag_index_bits = plan.accumulator_count.bit_length()
 
     def initialize(self) -> None:
         """A `sync_block` must follow."""
-        self._fill(self.scratch.accumulators, self.identity)
+        self._fill(self.scratch.replicas, self.identity)
         if self.plan.hot_bins:
             self._fill(self.scratch.hot_tags, 0)
             self._fill(self.scratch.sketch, 0)
 
-    def select_hot_cells(self, visit_samples: Callable[[Callable[[Array], None]], None]) -> None:
-        """Tags each slot with its most frequent cell. `visit_samples(f)` calls `f` on each sample.
+    def select_hot_accumulators(
+        self, visit_samples: Callable[[Callable[[Array], None]], None]
+    ) -> None:
+        """Tags each slot with its most frequent accumulator.
 
-        A tag is `frequency << tag_cell_bits | cell`, so that the maximum selects the cell.
+        `visit_samples(f)` calls `f` with the accumulator index of each sample. A tag is
+        `frequency << tag_index_bits | accumulator_index`, so the maximum tag is the most frequent.
         """
-        sketch_smem, max_frequency = self.scratch.sketch, 2 ** (32 - self.tag_cell_bits) - 1
+        sketch_smem, max_frequency = self.scratch.sketch, 2 ** (32 - self.tag_index_bits) - 1
 
-        def count_sample(cell: Array) -> None:
-            is_kept = cell < self.plan.cell_count
-            memory.update_atomically("add", sketch_smem, cell & SKETCH_SIZE - 1, 1, is_kept)
+        def count_sample(accumulator_index: Array) -> None:
+            is_kept = accumulator_index < self.plan.accumulator_count
+            memory.update_atomically(
+                "add", sketch_smem, accumulator_index & SKETCH_SIZE - 1, 1, is_kept
+            )
 
-        def propose_sample(cell: Array) -> None:
-            frequency = memory.load(sketch_smem, cell & SKETCH_SIZE - 1)
-            tag = lax.min(frequency, np.uint32(max_frequency)) << self.tag_cell_bits
-            tag, is_kept = tag | cell.astype(np.uint32), cell < self.plan.cell_count
-            memory.update_atomically("max", self.scratch.hot_tags, self._hash(cell), tag, is_kept)
+        def propose_sample(accumulator_index: Array) -> None:
+            frequency = memory.load(sketch_smem, accumulator_index & SKETCH_SIZE - 1)
+            tag = lax.min(frequency, np.uint32(max_frequency)) << self.tag_index_bits
+            tag, is_kept = (
+                tag | accumulator_index.astype(np.uint32),
+                accumulator_index < self.plan.accumulator_count,
+            )
+            memory.update_atomically(
+                "max", self.scratch.hot_tags, self._hash(accumulator_index), tag, is_kept
+            )
 
         for visit_sample in (count_sample, propose_sample):
             visit_samples(visit_sample)
@@ -76,55 +86,57 @@ class Accumulators:
     def create_pending_run(self) -> PendingRun | None:
         if not self.combines_runs:
             return None
-        return PendingRun(*map(jnp.asarray, (np.int32(self.plan.cell_count), self.identity)))
+        return PendingRun(*map(jnp.asarray, (np.int32(self.plan.accumulator_count), self.identity)))
 
-    def add(self, run: PendingRun | None, cell: Array, weight: Array | None) -> PendingRun | None:
-        """Adds `weight`, or 1, to `cell`. Consecutive updates of one cell combine in `run`."""
+    def add(
+        self, run: PendingRun | None, accumulator_index: Array, weight: Array | None
+    ) -> PendingRun | None:
+        """Adds `weight`, or 1. Consecutive updates of one accumulator combine in `run`."""
         if run is None:
             # The hardware merges a warp's increments of one address, so skew costs nothing here.
-            index = self._get_replica_index(cell, self.plan.replica_count)
-            memory.update_atomically("add", self.scratch.accumulators, index, 1)
+            index = self._get_replica_index(accumulator_index, self.plan.replica_count)
+            memory.update_atomically("add", self.scratch.replicas, index, 1)
             return None
         value = np.int32(1) if weight is None else weight
-        is_new_run = cell != run.cell
+        is_new_run = accumulator_index != run.accumulator_index
         self.flush_run(run, is_new_run)
         combined = warp.COMBINERS[self.operation](run.value, value)
-        return PendingRun(cell, lax.select(is_new_run, value, combined))
+        return PendingRun(accumulator_index, lax.select(is_new_run, value, combined))
 
     def flush_run(self, run: PendingRun | None, mask: Array | bool = True) -> None:
         if run is None:
             return
-        plan, mask = self.plan, mask & (run.cell < self.plan.cell_count)
-        index = self._get_replica_index(run.cell, plan.replica_count)
+        plan, mask = self.plan, mask & (run.accumulator_index < self.plan.accumulator_count)
+        index = self._get_replica_index(run.accumulator_index, plan.replica_count)
         if plan.hot_bins:
-            slot = self._hash(run.cell)
-            is_hot = self._load_hot_cell(slot) == run.cell
+            slot = self._hash(run.accumulator_index)
+            is_hot = self._load_hot_index(slot) == run.accumulator_index
             hot_index = self.hot_start + self._get_replica_index(slot, plan.hot_bins.replica_count)
             index = lax.select(is_hot, hot_index, index)
-            if plan.has_global_cells:
-                self._update_output(run.cell, run.value, mask & ~is_hot)
+            if plan.has_global_accumulators:
+                self._update_output(run.accumulator_index, run.value, mask & ~is_hot)
                 index, mask = hot_index, mask & is_hot
-        memory.update_atomically(self.operation, self.scratch.accumulators, index, run.value, mask)
+        memory.update_atomically(self.operation, self.scratch.replicas, index, run.value, mask)
 
-    def flush_hot_cells(self) -> None:
-        """Adds each slot to its cell. A `sync_block` must precede, and precede `load_cell`."""
+    def flush_hot_accumulators(self) -> None:
+        """Adds each slot to its accumulator. It needs a `sync_block` before and after."""
         plan, hot_bins = self.plan, self.plan.hot_bins
         assert hot_bins is not None
 
         def flush_slot(slot: Array) -> None:
-            cell = self._load_hot_cell(slot)
+            accumulator_index = self._load_hot_index(slot)
             value = self._reduce_replicas(self.hot_start, slot, hot_bins.replica_count)
             is_used = ~(value == self.identity)  # true for NaN
-            if plan.has_global_cells:
-                self._update_output(cell, value, is_used)
+            if plan.has_global_accumulators:
+                self._update_output(accumulator_index, value, is_used)
             else:
-                ref, index = self.scratch.accumulators, cell * plan.replica_count
+                ref, index = self.scratch.replicas, accumulator_index * plan.replica_count
                 memory.update_atomically(self.operation, ref, index, value, is_used)
 
         thread.for_range(self.thread_index, hot_bins.slot_count, plan.thread_count, flush_slot)
 
-    def load_cell(self, cell: Array) -> Array:
-        return self._reduce_replicas(0, cell, self.plan.replica_count)
+    def load_accumulator(self, accumulator_index: Array) -> Array:
+        return self._reduce_replicas(0, accumulator_index, self.plan.replica_count)
 
     def _fill(self, ref: jax.Ref, value: np.generic | int) -> None:
         thread.for_range(
@@ -134,16 +146,18 @@ class Accumulators:
             lambda i: memory.store(ref, i, value),
         )
 
-    def _hash(self, cell: Array) -> Array:
+    def _hash(self, accumulator_index: Array) -> Array:
         assert self.plan.hot_bins is not None
         shift = 33 - self.plan.hot_bins.slot_count.bit_length()
-        return (cell.astype(np.uint32) * _HASH_MULTIPLIER >> shift).astype(np.int32)
+        return (accumulator_index.astype(np.uint32) * _HASH_MULTIPLIER >> shift).astype(np.int32)
 
-    def _load_hot_cell(self, slot: Array) -> Array:
-        return memory.load(self.scratch.hot_tags, slot).astype(np.int32) & 2**self.tag_cell_bits - 1
+    def _load_hot_index(self, slot: Array) -> Array:
+        return (
+            memory.load(self.scratch.hot_tags, slot).astype(np.int32) & 2**self.tag_index_bits - 1
+        )
 
-    def _update_output(self, cell: Array, value: Array, mask: Array) -> None:
-        index = self.output_start + cell.astype(self.output_start.dtype)
+    def _update_output(self, accumulator_index: Array, value: Array, mask: Array) -> None:
+        index = self.output_start + accumulator_index.astype(self.output_start.dtype)
         memory.update_atomically(self.operation, self.output_gmem, index, value, mask)
 
     def _get_replica_index(self, entry: Array, replica_count: int) -> Array:
@@ -155,10 +169,10 @@ class Accumulators:
         def load_replica(replica: Array | int) -> Array:
             # Each thread starts at a different replica, and so in a different bank.
             index = start + entry * replica_count + (entry + replica & replica_count - 1)
-            return memory.load(self.scratch.accumulators, index)
+            return memory.load(self.scratch.replicas, index)
 
         if replica_count == 1:
-            return memory.load(self.scratch.accumulators, start + entry)
+            return memory.load(self.scratch.replicas, start + entry)
         combine = warp.COMBINERS[self.operation]
         return thread.fold_range(
             1, replica_count, 1, lambda i, total: combine(total, load_replica(i)), load_replica(0)

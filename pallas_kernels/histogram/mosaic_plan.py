@@ -1,7 +1,7 @@
 """Sizes the Mosaic kernel's grid, blocks and shared memory for a problem and a GPU.
 
 A region is the elements of a group of adjacent rows. A block reads one chunk of one region, and
-accumulates one slice of the region's cells, which are its (row, bin) pairs.
+updates one slice of the region's accumulators, of which there is one per (row, bin) pair.
 """
 
 import itertools
@@ -26,8 +26,8 @@ from pallas_kernels.sizes import floor_power_of_two
 _SECTOR_BYTES = 32  # the unit in which the GPU reads global memory
 _MAX_STRIDED_READ_COUNT = 4  # reading each sector more often costs more than a transposed copy
 _SMALL_TABLE_BYTES = 16 << 10
-SKETCH_SIZE = 8192  # the counters that estimate the frequencies of sampled cells
-MAX_BIN_COUNT = 2**27 - 1  # a hot bin's 32-bit tag holds its index, and 5 bits of frequency
+SKETCH_SIZE = 8192  # the counters that estimate the frequencies of sampled accumulators
+MAX_TAGGED_BIN_COUNT = 2**27 - 1  # a hot bin's 32-bit tag holds its index, and 5 bits of frequency
 
 
 class AxisLayout(NamedTuple):
@@ -46,7 +46,7 @@ class AxisLayout(NamedTuple):
 class Scratch[T](NamedTuple):
     """A block's shared memory: types in the plan, and refs in the kernel."""
 
-    accumulators: T  # the replicas of each cell, then those of each hot-bin slot
+    replicas: T  # the replicas of each accumulator, then those of each hot-bin slot
     tables: tuple[T, ...]  # empty if the tables stay in global memory
     bin_lookup: T | None  # the bin of each bit pattern of a 1- or 2-byte element
     hot_tags: T | None
@@ -61,9 +61,9 @@ class LaunchPlan(NamedTuple):
     thread_count: int
     vector_size: int  # elements per load
     vectors_per_thread: int  # per iteration of the main loop
-    row_stride: int  # cells between the same bin of adjacent rows
-    cell_count: int  # per slice; also the index of the discard cell
-    replica_count: int  # of each cell in shared memory; 0 if the cells are in global memory
+    row_stride: int  # accumulators between the same bin of adjacent rows
+    accumulator_count: int  # per slice; also the index of the discard accumulator
+    replica_count: int  # of each accumulator in shared memory; 0 if they are in global memory
     hot_bins: HotBinConfig | None
     scratch: Scratch[jax.ShapeDtypeStruct]
 
@@ -77,7 +77,7 @@ class LaunchPlan(NamedTuple):
         return self.layout.outer_count * self.group_count * self.chunk_count * self.slice_count
 
     @property
-    def has_global_cells(self) -> bool:
+    def has_global_accumulators(self) -> bool:
         return self.replica_count == 0
 
 
@@ -108,21 +108,22 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
     region_size = group_size * problem.row_length
     region_count = layout.outer_count * math.ceil(layout.channel_count / group_size)
 
-    # The cells go to shared memory, in slices if necessary, or else stay in global memory.
+    # The accumulators go to shared memory, in slices if necessary, or else stay in global memory.
     row_stride = _get_row_stride(problem) if group_size > 1 else problem.bin_count
     slice_count, table_bytes = _select_slice_count(problem, group_size * row_stride, gpu, config)
-    has_global_cells = slice_count > (
+    has_global_accumulators = slice_count > (
         config.max_weighted_slice_count if problem.is_weighted else config.max_slice_count
     )
-    slice_count = 1 if has_global_cells else slice_count
-    cell_count = math.ceil(group_size * row_stride / slice_count)
-    cell_bytes = (cell_count + 1) * problem.partial_dtype.itemsize
+    slice_count = 1 if has_global_accumulators else slice_count
+    accumulator_count = math.ceil(group_size * row_stride / slice_count)
+    accumulator_bytes = (accumulator_count + 1) * problem.partial_dtype.itemsize
 
     # Long regions get few large blocks, which flush little. Many short ones get small blocks.
     is_long = region_size >= config.min_long_region_size or region_count <= gpu.sm_count
     blocks_per_sm = config.blocks_per_sm if is_long else config.threads_per_sm // WARPGROUP_SIZE
     while (
-        blocks_per_sm > 1 and get_max_scratch_bytes(gpu, blocks_per_sm) < cell_bytes + table_bytes
+        blocks_per_sm > 1
+        and get_max_scratch_bytes(gpu, blocks_per_sm) < accumulator_bytes + table_bytes
     ):
         blocks_per_sm //= 2
     thread_count = config.threads_per_sm // blocks_per_sm
@@ -136,7 +137,7 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
         region_count * slice_count,
         region_size,
         gpu.sm_count * blocks_per_sm,
-        min_chunk_size=tile_size if has_global_cells else max(tile_size, cell_count),
+        min_chunk_size=tile_size if has_global_accumulators else max(tile_size, accumulator_count),
     )
     if not (problem.is_weighted or problem.tables) and region_size <= config.max_single_block_size:
         chunk_count = 1
@@ -144,9 +145,9 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
 
     # The remaining shared memory goes to a bin lookup table, hot bins and replicas, in that order.
     free_bytes = get_max_scratch_bytes(gpu, blocks_per_sm) - table_bytes
-    bin_lookup = _plan_bin_lookup(problem, chunk_size, free_bytes - cell_bytes, config)
+    bin_lookup = _plan_bin_lookup(problem, chunk_size, free_bytes - accumulator_bytes, config)
     hot_bins: HotBinConfig | None
-    if has_global_cells:
+    if has_global_accumulators:
         replica_count = 0
         hot_bins = (
             config.global_weighted_hot_bins if problem.is_weighted else config.global_hot_bins
@@ -154,10 +155,10 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
     else:
         free_bytes -= _get_bytes(bin_lookup)
         replica_count, hot_bins = _select_replicas(
-            problem, cell_count, chunk_size, free_bytes, config
+            problem, accumulator_count, chunk_size, free_bytes, config
         )
-    accumulator_count = (cell_count + 1) * replica_count
-    accumulator_count += hot_bins.slot_count * hot_bins.replica_count if hot_bins else 0
+    total_replica_count = (accumulator_count + 1) * replica_count
+    total_replica_count += hot_bins.slot_count * hot_bins.replica_count if hot_bins else 0
 
     return LaunchPlan(
         layout=layout,
@@ -170,11 +171,11 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
             max_vector_count, floor_power_of_two(chunk_size // (thread_count * vector_size))
         ),
         row_stride=row_stride,
-        cell_count=cell_count,
+        accumulator_count=accumulator_count,
         replica_count=replica_count,
         hot_bins=hot_bins,
         scratch=Scratch(
-            accumulators=_get_type(accumulator_count, problem.partial_dtype),
+            replicas=_get_type(total_replica_count, problem.partial_dtype),
             tables=tuple(_get_type(x.shape[-1], x.dtype) for x in problem.tables if table_bytes),
             bin_lookup=bin_lookup,
             hot_tags=_get_type(hot_bins.slot_count, np.uint32) if hot_bins else None,
@@ -184,45 +185,47 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
 
 
 def _select_slice_count(
-    problem: HistogramProblem, cell_count: int, gpu: GpuSpec, config: MosaicConfig
+    problem: HistogramProblem, accumulator_count: int, gpu: GpuSpec, config: MosaicConfig
 ) -> tuple[int, int]:
-    """Returns the number of slices that hold `cell_count` cells, and the bytes of shared tables.
+    """Returns the number of slices for `accumulator_count`, and the bytes of shared tables.
 
     Large tables stay in global memory if they would cost another slice.
     """
-    free_bytes, accumulator_bytes = get_max_scratch_bytes(gpu), problem.partial_dtype.itemsize
+    free_bytes, item_bytes = get_max_scratch_bytes(gpu), problem.partial_dtype.itemsize
     if problem.is_weighted:
         free_bytes -= _get_hot_bin_bytes(problem, config.shared_hot_bins)
     table_bytes = _get_table_bytes(problem)
-    if table_bytes > max(_SMALL_TABLE_BYTES, free_bytes - (cell_count + 1) * accumulator_bytes):
+    if table_bytes > max(_SMALL_TABLE_BYTES, free_bytes - (accumulator_count + 1) * item_bytes):
         table_bytes = 0
-    max_cell_count = (free_bytes - table_bytes) // accumulator_bytes - 1
-    return math.ceil(cell_count / max_cell_count), table_bytes
+    max_accumulator_count = (free_bytes - table_bytes) // item_bytes - 1
+    return math.ceil(accumulator_count / max_accumulator_count), table_bytes
 
 
 def _select_replicas(
     problem: HistogramProblem,
-    cell_count: int,
+    accumulator_count: int,
     chunk_size: int,
     free_bytes: int,
     config: MosaicConfig,
 ) -> tuple[int, HotBinConfig | None]:
-    """Returns the replica count of cells in shared memory, and any cache of hot bins."""
-    cell_bytes = (cell_count + 1) * problem.partial_dtype.itemsize
+    """Returns the replica count of accumulators in shared memory, and any cache of hot bins."""
+    accumulator_bytes = (accumulator_count + 1) * problem.partial_dtype.itemsize
     max_entry_count = chunk_size // config.min_elements_per_entry
     is_narrow = _get_element_bytes(problem) < 4
     max_count = config.narrow_replica_count if is_narrow else config.replica_count
     max_count = config.weighted_replica_count if problem.is_weighted else max_count
-    max_count = min(max_count, max_entry_count // (cell_count + 1))
-    uncached_count = min(max_count, free_bytes // cell_bytes)
+    max_count = min(max_count, max_entry_count // (accumulator_count + 1))
+    uncached_count = min(max_count, free_bytes // accumulator_bytes)
     free_bytes -= _get_hot_bin_bytes(problem, config.shared_hot_bins)
     if (
         problem.is_weighted
         and uncached_count < config.min_uncached_replica_count
         and max_entry_count >= SKETCH_SIZE
-        and free_bytes >= cell_bytes
+        and free_bytes >= accumulator_bytes
     ):
-        return floor_power_of_two(min(max_count, free_bytes // cell_bytes)), config.shared_hot_bins
+        return floor_power_of_two(
+            min(max_count, free_bytes // accumulator_bytes)
+        ), config.shared_hot_bins
     return floor_power_of_two(uncached_count), None
 
 

@@ -56,12 +56,12 @@ VARIANTS = {
 MOSAIC_VARIANTS = VARIANTS | {
     "tables_in_global_memory": (bind_histogram(50_000, 0, 1), get_type("f4")),
     "slices": (bind_count(150_000), get_type("i4")),
-    "global_cells": (bind_count(10**6), get_type("i4")),
+    "global_accumulators": (bind_count(10**6), get_type("i4")),
     "short_rows": (bind_count(64, axis=1), get_type("i4", 2**19, 128)),
     "three_channels": (bind_histogram(256, 0, 1, axis=0), get_type("f4", N, 3)),
     "channel_groups": (bind_histogram(256, 0, 1, axis=0), get_type("f4", 2**16, 1000)),
     "weights_hot_bins": (bind_count(4096), get_type("i4"), get_type("f4")),
-    "weights_global_cells": (bind_count(10**6), get_type("i4"), get_type("f4")),
+    "weights_global_accumulators": (bind_count(10**6), get_type("i4"), get_type("f4")),
 }
 SAMPLE_VARIANTS = ("values_float32", "slices", "weights_hot_bins")
 
@@ -111,10 +111,12 @@ class MosaicTest(support.TestCase):
         self.assertRegex(ptx, rf"\.target sm_{capability.replace('.', '')}a?\n")
         self.assertEqual(assembly.spill_bytes, 0)
         self.assertNotRegex(ptx, r"\b(atom|red)\S*\.f32")
-        self.assertEqual(bool(re.search(r"\b(atom|red)\S*\.global", ptx)), "global_cells" in name)
+        self.assertEqual(
+            bool(re.search(r"\b(atom|red)\S*\.global", ptx)), "global_accumulators" in name
+        )
         if name.startswith("weights"):
             self.assertRegex(ptx, r"atom\S*\.shared\.add\.[uf]64")
-        elif name != "global_cells":  # the instruction that merges a warp's equal increments
+        elif name != "global_accumulators":  # the instruction that merges a warp's equal increments
             self.assertIn("ATOMS.POPC.INC", assembly.machine_code)
         if name != "points":  # its columns are interleaved
             self.assertRegex(ptx, r"ld\.global\S*\.(v4\.b32|v2\.b64)")

@@ -176,7 +176,7 @@ class BinStorageTest(KernelTestCase):
             ids, weights, config=config, bin_count=bin_count, axes=(1,), reduction=reduction
         )
         self.assertEqual(plan.slice_count > 1, storage == "slices")
-        self.assertEqual(plan.has_global_cells, storage == "global")
+        self.assertEqual(plan.has_global_accumulators, storage == "global")
         has_hot_bins = storage == "global" or (weights is not None and storage != "replicas")
         self.assertEqual(plan.hot_bins is not None, has_hot_bins)
 
