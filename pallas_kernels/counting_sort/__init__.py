@@ -10,19 +10,13 @@ from pallas_kernels.counting_sort.mosaic_plan import plan_launch
 from pallas_kernels.counting_sort.problem import CountingSortProblem
 from pallas_kernels.dtypes import get_unsupported_dtype_reason
 from pallas_kernels.gpu_spec import GpuSpec
-from pallas_kernels.kernel import Kernel
-from pallas_kernels.mosaic import support
+from pallas_kernels.mosaic.support import BaseMosaicKernel
 from pallas_kernels.sizes import select_index_dtype
 
 
 @dataclasses.dataclass(frozen=True)
-class MosaicKernel(Kernel[CountingSortProblem, dict[str, Array]]):
+class MosaicKernel(BaseMosaicKernel[CountingSortProblem, dict[str, Array]]):
     config: MosaicConfig = dataclasses.field(default_factory=MosaicConfig)
-
-    name = "mosaic"
-
-    def get_unavailable_reason(self, gpu: GpuSpec) -> str | None:
-        return support.get_unavailable_reason(gpu)
 
     def get_unsupported_reason(self, problem: CountingSortProblem, gpu: GpuSpec) -> str | None:
         largest = max(problem.ids.shape)

@@ -11,17 +11,12 @@ from pallas_kernels.histogram import mosaic_plan
 from pallas_kernels.histogram.config import MosaicConfig, TritonConfig
 from pallas_kernels.histogram.problem import HistogramProblem
 from pallas_kernels.kernel import Kernel
-from pallas_kernels.mosaic import support
+from pallas_kernels.mosaic.support import BaseMosaicKernel
 
 
 @dataclasses.dataclass(frozen=True)
-class MosaicKernel(Kernel[HistogramProblem, Array]):
+class MosaicKernel(BaseMosaicKernel[HistogramProblem, Array]):
     config: MosaicConfig = dataclasses.field(default_factory=MosaicConfig)
-
-    name = "mosaic"
-
-    def get_unavailable_reason(self, gpu: GpuSpec) -> str | None:
-        return support.get_unavailable_reason(gpu)
 
     def get_unsupported_reason(self, problem: HistogramProblem, gpu: GpuSpec) -> str | None:
         if problem.bin_count > (limit := mosaic_plan.MAX_TAGGED_BIN_COUNT):

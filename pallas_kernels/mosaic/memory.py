@@ -18,7 +18,7 @@ from jaxlib.mlir.dialects import arith, llvm, scf
 
 from pallas_kernels.mosaic.inline import call_inline, convert_scalar, emit_constant, get_ir_type
 
-type AtomicOperation = Literal["add", "min", "max", "or"]
+type AtomicOperation = Literal["add", "min", "max"]
 
 _SHARED_ADDRESS_SPACE = 3
 # LLVM's name for each (operation, dtype kind). The hardware has no floating-point min or max.
@@ -30,8 +30,6 @@ _ATOMIC_OPCODES = {
     ("min", "u"): "umin",
     ("max", "i"): "max",
     ("max", "u"): "umax",
-    ("or", "i"): "_or",
-    ("or", "u"): "_or",
 }
 
 
@@ -79,41 +77,16 @@ def load_vector(
 
 def store(ref: jax.Ref, index: ArrayLike, value: ArrayLike, mask: Array | None = None) -> None:
     """Sets `ref[index]` to `value`, converted to the dtype of `ref`, where `mask` is true."""
-    store_vector(ref, index, [value], mask)
-
-
-def store_vector(
-    ref: jax.Ref, index: ArrayLike, values: Sequence[ArrayLike], mask: Array | None = None
-) -> None:
-    """Sets `ref[index : index + len(values)]` with one store, aligned as in `load_vector`."""
-    dtype, vector_size = np.dtype(ref.dtype), len(values)
-
-    def emit(base: ir.Value, index: ir.Value, *operands: ir.Value) -> None:
-        elements, masks = operands[:vector_size], operands[vector_size:]
-        if dtype.kind == "b":
-            elements = tuple(arith.extui(get_ir_type(np.int8), x) for x in elements)
-        stored = elements[0]
-        if vector_size > 1:
-            stored = llvm.mlir_undef(_get_storage_type(dtype, vector_size))
-            for i, element in enumerate(elements):
-                stored = llvm.insertelement(stored, element, emit_constant(i))
-        with _emit_guard(masks):
-            pointer = _emit_pointer(base, index, dtype)
-            llvm.store(stored, pointer, alignment=vector_size * dtype.itemsize)
-
-    converted = [convert_scalar(value, dtype) for value in values]
-    call_inline(emit, [_convert_index(index), *converted, *_get_mask_operands(mask)], ref=ref)
-
-
-def fetch_and_add(ref: jax.Ref, index: ArrayLike, value: ArrayLike) -> Array:
-    """Adds `value` to `ref[index]` atomically, and returns the previous value."""
     dtype = np.dtype(ref.dtype)
 
-    def emit(base: ir.Value, index: ir.Value, value: ir.Value) -> list[ir.Value]:
-        return [_emit_atomic("add", dtype, base, index, value)]
+    def emit(base: ir.Value, index: ir.Value, value: ir.Value, *masks: ir.Value) -> None:
+        if dtype.kind == "b":
+            value = arith.extui(get_ir_type(np.int8), value)
+        with _emit_guard(masks):
+            llvm.store(value, _emit_pointer(base, index, dtype), alignment=dtype.itemsize)
 
-    operands = [_convert_index(index), convert_scalar(value, dtype)]
-    return call_inline(emit, operands, [dtype], ref=ref)[0]
+    operands = [_convert_index(index), convert_scalar(value, dtype), *_get_mask_operands(mask)]
+    call_inline(emit, operands, ref=ref)
 
 
 def update_atomically(
@@ -130,8 +103,15 @@ def update_atomically(
     dtype = np.dtype(ref.dtype)
 
     def emit(base: ir.Value, index: ir.Value, value: ir.Value, *masks: ir.Value) -> None:
+        is_shared = llvm.PointerType(base.type).address_space == _SHARED_ADDRESS_SPACE
         with _emit_guard(masks):
-            _emit_atomic(operation, dtype, base, index, value)
+            llvm.atomicrmw(
+                getattr(llvm.AtomicBinOp, _ATOMIC_OPCODES[operation, dtype.kind]),
+                _emit_pointer(base, index, dtype),
+                value,
+                llvm.AtomicOrdering.monotonic,
+                syncscope="block" if is_shared else "device",
+            )
 
     operands = [_convert_index(index), convert_scalar(value, dtype), *_get_mask_operands(mask)]
     call_inline(emit, operands, ref=ref)
@@ -156,16 +136,3 @@ def _emit_guard(masks: Sequence[ir.Value]) -> contextlib.AbstractContextManager[
 
 def _emit_pointer(base: ir.Value, index: ir.Value, dtype: np.dtype) -> ir.Value:
     return mgpu.utils.getelementptr(base, [index], _get_storage_type(dtype))
-
-
-def _emit_atomic(
-    operation: AtomicOperation, dtype: np.dtype, base: ir.Value, index: ir.Value, value: ir.Value
-) -> ir.Value:
-    is_shared = llvm.PointerType(base.type).address_space == _SHARED_ADDRESS_SPACE
-    return llvm.atomicrmw(
-        getattr(llvm.AtomicBinOp, _ATOMIC_OPCODES[operation, dtype.kind]),
-        _emit_pointer(base, index, dtype),
-        value,
-        llvm.AtomicOrdering.monotonic,
-        syncscope="block" if is_shared else "device",
-    )

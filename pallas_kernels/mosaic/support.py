@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from pallas_kernels.gpu_spec import MAX_MOSAIC_DEVICE_COUNT, GpuSpec
+from pallas_kernels.kernel import Kernel
 
 WARP_SIZE = 32
 WARPGROUP_SIZE = 128  # a block's thread count is a multiple of this
-MAX_THREADS_PER_BLOCK = 1024
 VECTOR_BYTES = 16  # the widest load or store of one thread
 SCRATCH_ALIGNMENT = 1024  # Mosaic aligns each shared-memory array to this many bytes
 # Of shared memory. A kernel has static bytes beside its scratch arrays, and the driver reserves
@@ -38,6 +38,13 @@ def get_unavailable_reason(gpu: GpuSpec) -> str | None:
             f"used {reserved}, not {actual}"
         )
     return None
+
+
+class BaseMosaicKernel[Problem, Result](Kernel[Problem, Result]):
+    name = "mosaic"
+
+    def get_unavailable_reason(self, gpu: GpuSpec) -> str | None:
+        return get_unavailable_reason(gpu)
 
 
 def get_max_scratch_bytes(gpu: GpuSpec, blocks_per_sm: int = 1) -> int:

@@ -67,11 +67,6 @@ def shuffle_up(value: Array, distance: ArrayLike) -> Array:
     return _shuffle("up", value, distance)
 
 
-def shuffle_down(value: Array, distance: ArrayLike) -> Array:
-    """Returns the `value` of the lane `distance` above, or this lane's if there is none."""
-    return _shuffle("down", value, distance)
-
-
 def shuffle_xor(value: Array, lane_bits: ArrayLike) -> Array:
     """Returns the `value` of lane `lane_index ^ lane_bits`."""
     return _shuffle("bfly", value, lane_bits)

@@ -103,7 +103,8 @@ class MemoryTest(KernelTestCase):
                 vector_size = 16 // input_ref.dtype.itemsize
                 start = index * vector_size
                 values = memory.load_vector(input_ref, start, vector_size, index >= 2)
-                memory.store_vector(output_ref, start, values[::-1], index >= 1)
+                for i, value in enumerate(reversed(values)):
+                    memory.store(output_ref, start + i, value, index >= 1)
 
         outputs = self.run_kernel(body, inputs, list(map(np.ones_like, inputs)))
         for x, actual in zip(inputs, outputs, strict=True):
@@ -125,32 +126,13 @@ class MemoryTest(KernelTestCase):
             with self.assertRaisesRegex(Exception, "out of bounds"):
                 self.run_kernel(functools.partial(copy_prefix, lambda _: None), *arguments)
 
-    @parameterized.parameters("int32", "int64", "float64")
-    def test_fetch_and_add_returns_each_previous_value_once(self, dtype):
-        def body(_, output_refs, counter_smem):
-            shared_ref, global_ref, counter_gmem = output_refs
-            index = get_grid_index()
-            memory.store(counter_smem, 0, 0, thread.get_thread_index() == 0)
-            block.sync_block()
-            memory.store(shared_ref, index, memory.fetch_and_add(counter_smem, 0, 3))
-            memory.store(global_ref, index, memory.fetch_and_add(counter_gmem, 1, 3))
-
-        outputs = [ShapeDtypeStruct((SIZE,), dtype)] * 2 + [np.array([1, 5], dtype)]
-        in_shared, in_global, counters = self.run_kernel(
-            body, None, outputs, ShapeDtypeStruct((1,), dtype)
-        )
-        multiples = 3 * np.arange(SIZE, dtype=dtype)
-        self.assert_arrays_equal(np.sort(in_shared[THREAD_COUNT:]), multiples[:THREAD_COUNT])
-        self.assert_arrays_equal(np.sort(in_global), multiples + 5)
-        self.assertEqual(counters.tolist(), [1, 5 + 3 * SIZE])
-
     @parameterized.parameters("int32", "uint32", "int64", "uint64")
     def test_masked_atomics_in_shared_and_global_memory(self, dtype):
-        ufuncs, x = UFUNCS | {"or": np.bitwise_or}, self.create_values(dtype)
+        x = self.create_values(dtype)
 
         def body(input_ref, output_refs, scratch_refs):
             index, is_first = get_grid_index(), thread.get_thread_index() == 0
-            for name in ufuncs:
+            for name in UFUNCS:
                 memory.store(scratch_refs[name], 0, identities[name], is_first)
                 block.sync_block()
                 value = memory.load(input_ref, index)
@@ -159,12 +141,12 @@ class MemoryTest(KernelTestCase):
                 value = memory.load(scratch_refs[name], 0)
                 memory.update_atomically(name, output_refs[name], 0, value, is_first)
 
-        identities = {"add": 0, "or": 0, "min": np.iinfo(dtype).max, "max": np.iinfo(dtype).min}
+        identities = {"add": 0, "min": np.iinfo(dtype).max, "max": np.iinfo(dtype).min}
         outputs = {name: np.array([value], dtype) for name, value in identities.items()}
         actual = self.run_kernel(
-            body, x, outputs, dict.fromkeys(ufuncs, ShapeDtypeStruct((1,), dtype))
+            body, x, outputs, dict.fromkeys(UFUNCS, ShapeDtypeStruct((1,), dtype))
         )
-        for name, ufunc in ufuncs.items():
+        for name, ufunc in UFUNCS.items():
             self.assertEqual(actual[name][0], ufunc.reduce(x[9:], dtype=dtype), name)
 
 
@@ -216,14 +198,13 @@ class WarpTest(KernelTestCase):
                 [
                     warp.shuffle(x, source),
                     warp.shuffle_up(x, 3),
-                    warp.shuffle_down(x, 5),
                     warp.shuffle_xor(x, 9),
                 ]
                 for x in values
             ]
 
         inputs = list(map(self.create_values, (bool, "i1", jnp.bfloat16, "f4", "u8", "f8")))
-        offsets = LANES * 7 % 32 - LANES, -3 * (LANES >= 3), 5 * (LANES < 27), (LANES ^ 9) - LANES
+        offsets = LANES * 7 % 32 - LANES, -3 * (LANES >= 3), (LANES ^ 9) - LANES
         expected = [[x[np.arange(SIZE) + offset] for offset in offsets] for x in inputs]
         self.assert_per_thread(shuffle_each, inputs, expected)
 
