@@ -33,7 +33,7 @@ MUTATIONS = [
     (f"{BINNING}/lookup.py", "capacity = 2**spec.step_count - 1", "capacity = 2**spec.step_count", "LookupTestXla"),
     (f"{BINNING}/thresholds.py", "xp.maximum(underestimate, overestimate)", "underestimate", "HistogramTestXla and skewed_edges"),
     (f"{BINNING}/thresholds.py", "xp.maximum(underestimate, overestimate)", "overestimate", "HistogramTestXla and skewed_edges"),
-    (f"{BINNING}/thresholds.py", "xp.where(digit_index == 0, bin_count - 1, 0)", "0", "HistogramTestXla and integer"),
+    (f"{BINNING}/thresholds.py", "(0, bin_count - 1)", "(0, 0)", "HistogramTestXla and integer"),
     (f"{BINNING}/thresholds.py", "increment = mask & self.is_exact", "increment = mask", "HistogramTestXla"),
     (f"{BINNING}/edges.py", "index * step_high + index * (step - step_high)", "index * step", "BinsTest and bitwise"),
     (f"{BINNING}/edges.py", "if in_float32 is False:", "if True:", "BinsTest and bitwise"),
