@@ -28,6 +28,14 @@ jax.config.update("jax_num_cpu_devices", 8)
 gc.set_threshold(100_000, 50, 100)  # tracing makes many objects and little garbage
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
+# Most of the suite's time is compilation. Subprocesses inherit the cache through the environment.
+for _name, _value in {
+    "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR", f"{ROOT}/.jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0,
+}.items():
+    jax.config.update(_name, _value)
+    os.environ[_name.upper()] = str(_value)
+
 ON_GPU = os.environ["JAX_PLATFORMS"].startswith("cuda")
 INTEGER_DTYPES = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOAT_DTYPES = [np.dtype(t) for t in (np.float16, jnp.bfloat16, np.float32, np.float64)]

@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import functools
+import hashlib
 import multiprocessing
 import os
 import pathlib
+import pickle
 import re
 import subprocess
 import tempfile
@@ -13,6 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+from jax._src import config
 from jax.experimental import topologies
 
 from pallas_kernels.mosaic.support import reserve_architecture
@@ -37,6 +40,7 @@ GPU_MODELS = {
     "12.0": GpuModel("NVIDIA RTX PRO 6000", 188, 1536, 100, 99),
     "12.1": GpuModel("NVIDIA GB10", 48, 1536, 100, 99),
 }
+_SOURCE = pathlib.Path(__file__).read_text()
 # The HLO opcodes that only name or reinterpret a buffer.
 _FREE_OPCODES = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}
 
@@ -146,11 +150,28 @@ _MOSAIC_KERNELS = {}
 
 
 def compile(function, *arguments, capability="9.0"):
+    """JAX's compilation cache does not hold the PTX, so this function has its own."""
+    lowered = lower(function, *arguments, capability=capability)
+    versions = [metadata.version(name) for name in ("jax-cuda13-plugin", "nvidia-cuda-nvcc")]
+    optimizes = not jax.config.read("jax_disable_most_optimizations")
+    key = repr((lowered.as_text(), capability, optimizes, versions, _SOURCE))
+    path = pathlib.Path(
+        jax.config.jax_compilation_cache_dir, hashlib.sha256(key.encode()).hexdigest()
+    )
+    if not path.exists():
+        partial_path = path.with_suffix(f".{os.getpid()}")  # another worker may read `path`
+        partial_path.parent.mkdir(parents=True, exist_ok=True)
+        partial_path.write_bytes(pickle.dumps(_compile_and_dump(lowered)))
+        partial_path.replace(path)
+    return pickle.loads(path.read_bytes())
+
+
+def _compile_and_dump(lowered):
     with (
         tempfile.TemporaryDirectory() as directory,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=directory),
+        config.enable_compilation_cache(False),
     ):
-        lowered = lower(function, *arguments, capability=capability)
         compiled = lowered.compile({"xla_dump_to": directory, "xla_dump_emitter_re": "ptx"})
         paths = sorted(pathlib.Path(directory).glob("*.ptx"), key=lambda x: x.stat().st_mtime_ns)
         dumped = [

@@ -63,7 +63,6 @@ MOSAIC_VARIANTS = VARIANTS | {
     "weights_hot_bins": (bind_count(4096), get_type("i4"), get_type("f4")),
     "weights_global_accumulators": (bind_count(10**6), get_type("i4"), get_type("f4")),
 }
-SAMPLE_VARIANTS = ("values_float32", "slices", "weights_hot_bins")
 
 
 def compile_variant(name, implementation, capability):
@@ -88,7 +87,7 @@ def find_main_loop(machine_code):
     return max(loops, key=lambda loop: (sum("LDG.E.128" in x for x in loop), -len(loop)))
 
 
-class MosaicTest(support.TestCase):
+class MosaicTestCase(support.TestCase):
     runs_on_gpu = False
     uses_llvm_optimizer = False
 
@@ -96,13 +95,8 @@ class MosaicTest(support.TestCase):
         super().setUp()
         support.skip_if(support.get_compile_skip_reason("mosaic"))
 
-    # In the order of the capabilities, because each has its own process.
-    @parameterized.named_parameters(
-        (f"{capability.replace('.', '_')}_{name}", name, capability)
-        for capability in ("8.0", "8.6", "8.9", "9.0", "10.0", "10.3", "12.0", "12.1")
-        for name in (MOSAIC_VARIANTS if capability in ("8.0", "9.0") else SAMPLE_VARIANTS)
-    )
-    def test_auto_has_vector_loads_shared_atomics_and_no_spills(self, name, capability):
+    def check_variant(self, name, capability):
+        """`auto` selects a kernel with vector loads, shared atomics and no spills."""
         program = gpu_compiler.call_for_capability(capability, compile_variant, name, None)
         self.assertEqual({kernel.name for kernel in program.kernels}, {"histogram"})
         self.assertNotIn(" transpose(", program.hlo)
@@ -120,6 +114,17 @@ class MosaicTest(support.TestCase):
             self.assertIn("ATOMS.POPC.INC", assembly.machine_code)
         if name != "points":  # its columns are interleaved
             self.assertRegex(ptx, r"ld\.global\S*\.(v4\.b32|v2\.b64)")
+
+
+class MosaicTest(MosaicTestCase):
+    # A sample. `tests/long/kernel_variants_test.py` has every variant and architecture.
+    @parameterized.parameters(
+        ("weights_hot_bins", "8.6"),
+        ("values_float32", "12.1"),
+        *((name, "9.0") for name in ("slices", "global_accumulators", "channel_groups", "points")),
+    )
+    def test_variant(self, name, capability):
+        self.check_variant(name, capability)
 
     # The limits are those of version 0.1.0, whose speed was measured on an H100.
     @parameterized.parameters(
@@ -142,15 +147,15 @@ class MosaicTest(support.TestCase):
         self.assertIn("mosaic_gpu", jax.export.deserialize(exported.serialize()).mlir_module())
 
 
-class TritonTest(support.TestCase):
+class TritonTestCase(support.TestCase):
     runs_on_gpu = False
 
     def setUp(self):
         super().setUp()
         support.skip_if(support.get_compile_skip_reason("triton"))
 
-    @parameterized.product(name=list(VARIANTS), capability=["8.0", "9.0"])
-    def test_sums_are_wide_and_never_atomic(self, name, capability):
+    def check_variant(self, name, capability):
+        """Sums are wide and never atomic."""
         ptx = compile_variant(name, "triton", capability).kernels[0].ptx
         self.assertIn(f".target sm_{capability.replace('.', '')}", ptx)
         self.assertNotRegex(ptx, r"\b(atom|red)\.")
@@ -161,6 +166,14 @@ class TritonTest(support.TestCase):
         else:
             self.assertNotEmpty(products)
             self.assertContainsSubset(products, {".s32.s8.s8.s32", ".s32.s8.s8"})
+
+
+class TritonTest(TritonTestCase):
+    @parameterized.parameters(
+        ("ids_uint8", "8.0"), ("values_float32", "9.0"), ("weights_float32", "9.0")
+    )
+    def test_variant(self, name, capability):
+        self.check_variant(name, capability)
 
     def test_export(self):
         count_ids = jax.jit(functools.partial(bind_count(9), implementation="triton"))

@@ -109,10 +109,10 @@ def build_data_dependent_control_flow(op):
         first = lax.cond(is_enabled, *branches)
 
         def step(state):
-            return state[1], ~state[0], state[2] + 1, call_on_window(op, arrays, state[2])
+            return state[0] + 1, call_on_window(op, arrays, state[0])
 
-        initial = is_enabled, ~is_enabled, 1, jax.tree.map(jnp.zeros_like, first)
-        return first, lax.while_loop(lambda state: state[0], step, initial)[3]
+        initial = 1, jax.tree.map(jnp.zeros_like, first)
+        return first, lax.while_loop(lambda state: is_enabled & (state[0] < 3), step, initial)[1]
 
     return jax.jit(run_program), np.True_, *create_inputs(LENGTH + 2)
 
@@ -147,18 +147,20 @@ def record_without_isolation(op_name):
 
 # One op of each kernel family, and one whose kernel output has an initial value.
 SAMPLE_OPS = ("number_count", "run_length_encode", "group_by", "global_accumulators")
-GROUP_COUNTS = {"8.0": 456, "8.6": 600, "9.0": 904}  # their scratch arrays fill shared memory
 
 
-class _MockGpuTest(support.TestCase):
+parameterize_ops = parameterized.named_parameters([(name, name) for name in OPS])
+
+
+class MockGpuTestCase(support.TestCase):
     runs_on_gpu = False
+    capability = "9.0"
 
     def call_on_gpu(self, function, *arguments):
         support.skip_if(mock_cuda.get_skip_reason())
         return mock_cuda.call_on_gpu(self.capability, function, *arguments)
 
-    @parameterized.named_parameters((name, name) for name in OPS)
-    def test_op_runs_alone_and_in_a_loop(self, name):
+    def check_alone_and_in_a_loop(self, name):
         alone = self.call_on_gpu(record_program, build_alone, name)
         self.assertEqual(alone.host_wait_count, 0)
         self.assertEqual(bool(alone.mosaic_kernels), name not in OPS_WITHOUT_KERNEL, alone)
@@ -166,37 +168,47 @@ class _MockGpuTest(support.TestCase):
         self.assertEqual(in_loop.host_wait_count, 0)
         self.assertEqual(sorted(in_loop.mosaic_kernels), sorted(3 * alone.mosaic_kernels))
 
-    def test_group_by_leaves_room_for_static_shared_memory(self):
-        activity = self.call_on_gpu(record_grouping, GROUP_COUNTS[self.capability])
-        self.assertEqual(activity.mosaic_kernels, ["count_ids", "rank_ids"])
-
-
-class A100Test(_MockGpuTest):
-    capability = "8.0"
-
-
-class Rtx3090Test(_MockGpuTest):
-    capability = "8.6"
-
-
-class H100Test(_MockGpuTest):
-    capability = "9.0"
-
-    @parameterized.named_parameters((name, name) for name in OPS)
-    def test_gradient_runs_in_shard_map(self, name):
+    def check_gradient_in_shard_map(self, name):
         activity = self.call_on_gpu(record_program, build_gradient_in_shard_map, name)
         self.assertEqual(activity.host_wait_count, 0)
         self.assertEqual(bool(activity.mosaic_kernels), name not in OPS_WITHOUT_KERNEL)
 
+
+class SharedMemoryTest(MockGpuTestCase):
+    # With these group counts, the scratch arrays of 32 warps take all shared memory.
+    @parameterized.parameters(("8.0", 456), ("8.6", 600), ("9.0", 904))
+    def test_group_by_leaves_room_for_static_shared_memory(self, capability, group_count):
+        self.capability = capability
+        activity = self.call_on_gpu(record_grouping, group_count)
+        self.assertEqual(activity.mosaic_kernels, ["count_ids", "rank_ids"])
+
+
+class H100Test(MockGpuTestCase):
+    """`tests/long/runtime_sweep_test.py` runs every op in each program, and on other GPUs."""
+
+    @parameterize_ops
+    def test_op_runs_without_a_host_wait(self, name):
+        activity = self.call_on_gpu(record_program, build_alone, name)
+        self.assertEqual(activity.host_wait_count, 0)
+        self.assertEqual(bool(activity.mosaic_kernels), name not in OPS_WITHOUT_KERNEL)
+
+    @parameterized.parameters(*SAMPLE_OPS)
+    def test_op_runs_in_a_loop(self, name):
+        self.check_alone_and_in_a_loop(name)
+
+    @parameterized.parameters("traced_edges", "run_length_encode")
+    def test_gradient_runs_in_shard_map(self, name):
+        self.check_gradient_in_shard_map(name)
+
     @parameterized.parameters(*SAMPLE_OPS)
     def test_op_runs_in_cond_and_while(self, name):
         activity = self.call_on_gpu(record_program, build_data_dependent_control_flow, name)
-        self.assertNotEmpty(activity.mosaic_kernels)
+        self.assertGreaterEqual(len(activity.mosaic_kernels), 2)
         self.assertGreater(activity.host_wait_count, 0, "the program's own predicates are logged")
 
-    @parameterized.parameters(*SAMPLE_OPS)
-    def test_kernel_leaks_no_tracer(self, name):
-        self.assertNotEmpty(self.call_on_gpu(record_with_leak_check, name).mosaic_kernels)
+    def test_kernel_leaks_no_tracer(self):
+        activity = self.call_on_gpu(record_with_leak_check, "global_accumulators")
+        self.assertNotEmpty(activity.mosaic_kernels)
 
     def test_fused_slice_would_be_rejected(self):
         with self.assertRaisesRegex(Exception, "not 256-byte aligned"):
@@ -211,9 +223,6 @@ class H100Test(_MockGpuTest):
     def test_mosaic_on_the_ninth_gpu_raises(self):
         with self.assertRaisesRegex(ValueError, "only on the first 8 GPUs"):
             self.call_on_gpu(record_count_on_devices, [8], "mosaic")
-
-
-del _MockGpuTest
 
 
 class CoverageTest(support.TestCase):

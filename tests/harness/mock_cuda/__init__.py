@@ -126,7 +126,9 @@ def record_activity(jitted, *arrays):
     """Runs a jitted function once. Call it inside `call_on_gpu`."""
     arrays = jax.block_until_ready(jax.device_put(arrays))
     compiled = jitted.lower(*arrays).compile()
-    descriptor = ctypes.c_int.in_dll(ctypes.CDLL(_LIBRARY_NAMES[0]), "log_descriptor")
+    driver = ctypes.CDLL(_LIBRARY_NAMES[0])
+    descriptor = ctypes.c_int.in_dll(driver, "log_descriptor")
+    ctypes.c_int.in_dll(driver, "predicate_count").value = 0
     with tempfile.TemporaryFile("w+") as log:
         descriptor.value = log.fileno()
         try:

@@ -17,7 +17,7 @@ struct CUctx_st { CUdevice device; };
 struct CUfunc_st { char *name; int static_bytes, max_dynamic_bytes; };
 static struct CUctx_st contexts[DEVICE_COUNT];
 static _Thread_local CUcontext current_context;
-int log_descriptor = -1;
+int log_descriptor = -1, predicate_count;
 
 CUresult return_success(void) { return CUDA_SUCCESS; }
 
@@ -127,6 +127,8 @@ CUresult copy_memory(void *destination, const void *source, size_t size) {
 
 CUresult cuMemcpyDtoHAsync(void *destination, CUdeviceptr source, size_t size, CUstream stream) {
   dprintf(log_descriptor, "wait\n");  // XLA reads a predicate or an offset in this way
+  // No kernel has computed the predicate. Every third is false, so that each loop runs and ends.
+  if (log_descriptor >= 0 && size == 1) return SET((char *)destination, ++predicate_count % 3 > 0);
   return copy_memory(destination, (void *)source, size);
 }
 
