@@ -19,6 +19,7 @@ from jax.test_util import check_grads
 
 import jaxops
 from jaxops._algorithms.selection.position import Position, encode_q
+from jaxops._numerics import decimals
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
 Q = [0, 0.1, 0.5, 1 / 3, 0.999, 1]
@@ -142,6 +143,32 @@ class QuantileValueTest(support.TestCase):
         select = lambda mask: jaxops.quantile(x, 1, method="lower", where=mask)
         self.assertEqual(jax.vmap(select)(x[None] < x.max()).tolist(), [x.max() - 1])
 
+    def test_float32_q_is_the_decimal_that_was_typed(self):
+        x, q = np.arange(101, dtype=np.int32), np.arange(101) / 100
+        for method in ("lower", "higher"):
+            self.assert_eager_and_jit_equal(
+                lambda q, method=method: jaxops.quantile(x, q, method=method),
+                np.float32(q),
+                expected=np.quantile(x, q, method=method),
+            )
+
+    def test_float32_q_in_a_mixed_list_is_the_decimal_and_has_a_derivative(self):
+        x = np.arange(11, dtype=np.float32) * 100
+        compute = lambda q: jaxops.quantile(x, [q, 0.5], method="lower")
+        self.assert_eager_and_jit_equal(compute, np.float32(0.7), expected=[700, 500])
+        derivative = jax.grad(lambda q: jaxops.quantile(x, [q, 0.5])[0])
+        self.assert_eager_and_jit_equal(derivative, 0.75, expected=1000)
+
+    def test_every_decimal_of_six_places_is_recovered_and_other_floats_are_kept(self):
+        typed = np.arange(10**6 + 1) / 10**6
+        others = np.append(np.nextafter(np.float32(typed), np.float32(2)), np.float32("nan"))
+        with jax.enable_x64(True):
+            self.assert_eager_and_jit_equal(
+                decimals.widen_as_decimal,
+                np.append(np.float32(typed), others),
+                expected=np.append(typed, others),
+            )
+
     def test_float16_is_rounded_once(self):
         # In float32 the value would be a tie, which rounds to even: 1.
         actual = jaxops.quantile(np.float16([1, 1 + 2**-10]), 0.5 + 2**-30)
@@ -206,7 +233,9 @@ class TransformationTest(support.TestCase):
         where = self.rng.random((2, length)) < 0.7
         compute = lambda q, where: jaxops.quantile(x, q, where=where)
         actual = jax.vmap(jax.vmap(compute, (None, 0)), (0, None))(q, where)
-        self.assert_arrays_equal(actual, compute_numpy_quantile(x, np.float64(q), 1, where))
+        self.assert_arrays_equal(
+            actual, compute_numpy_quantile(x, [*Q[:3], float(q[3]), *Q[4:]], 1, where)
+        )
 
     @parameterized.parameters(("linear", 3), ("midpoint", 3), ("nearest", 40))
     def test_gradients_match_finite_differences(self, method, q_count):

@@ -60,7 +60,9 @@ def from_subnormal_ulps(ulps: Array, dtype: np.dtype) -> Array:
 
 
 def to_float64(x: Array, exponent: int = 0) -> Array:
-    """`x * 2**exponent`. Needs x64."""
+    """`x * 2**exponent`. Integers and bools need `exponent` 0. Needs x64."""
+    if not is_float(x.dtype):
+        return x.astype(np.float64)
     x = widen_to_float32(x)
     info, wide = np.finfo(x.dtype), widen_float(x, np.float64)
     if x.dtype == np.float64 and not exponent:

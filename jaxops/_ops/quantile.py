@@ -13,6 +13,7 @@ from jaxops._algorithms.selection.position import INTERPOLATING_METHODS, Method,
 from jaxops._algorithms.selection.quantile import QuantileSpec, compute_quantiles
 from jaxops._core import dispatch, invalid_values, padding, tracing, validation
 from jaxops._core.operation import AxisName
+from jaxops._numerics import decimals
 
 _METHODS = get_args(Method)
 _MAX_Q_COUNT = 2**20
@@ -39,7 +40,8 @@ def quantile(
 
     Args:
       x: Integers or floats, of any shape.
-      q: A number or a 1-d array, in [0, 1]. It may be traced.
+      q: A number or a 1-d array, in [0, 1]. It may be traced. A float32 stands for the decimal of
+        at most six places that rounds to it, if there is one.
       axis: The axes to reduce; by default, all.
       keepdims: Whether to keep the reduced axes, with length 1.
       method: For a quantile between two elements. `lower`, `higher` and `nearest` return one of
@@ -91,6 +93,7 @@ def median(
 
 def _validate_q(q: object) -> tuple[Array, bool]:
     """Returns `q`, encoded if it is concrete, and whether it has an axis."""
+    q = decimals.widen_list_items(q)
     q = validation.validate_array_like("quantile", "q", q, ("integer", "float"))
     if q.ndim > 1:
         raise ValueError(
@@ -100,7 +103,7 @@ def _validate_q(q: object) -> tuple[Array, bool]:
     validation.check_output_size("quantile", "q", q.shape, _MAX_Q_COUNT)
     if not tracing.is_concrete(q):
         return q, q.ndim == 1
-    values = np.asarray(q if isinstance(q, np.ndarray) else jax.device_get(q), np.float64)
+    values = decimals.widen_as_decimal(q if isinstance(q, np.ndarray) else jax.device_get(q))
     for value in values.ravel().tolist():
         if not 0 <= value <= 1:
             raise ValueError(

@@ -89,7 +89,7 @@ class SegmentMoment(Operation[MomentOperands, HistogramOutputs]):
         assert inputs.weights is not None
         if not operands.center_terms and inputs.weights.dtype == np.float64:
             return histogram.compute_outputs(context, inputs).sums  # it preserves subnormals
-        problem = build_problem(histogram.mappers, context.axes, inputs, _convert_to_float64)
+        problem = build_problem(histogram.mappers, context.axes, inputs, floats.to_float64)
         bind_inputs = problem.bind_tables
 
         def bind_center(tables: Sequence[TableView]) -> TileMapper:
@@ -112,7 +112,3 @@ class SegmentMoment(Operation[MomentOperands, HistogramOutputs]):
 
     def reduce_shards(self, outputs: HistogramOutputs, axis_name: AxisName) -> HistogramOutputs:
         return self.histogram.reduce_shards(outputs, axis_name)
-
-
-def _convert_to_float64(x: Array) -> Array:
-    return floats.to_float64(x) if floats.is_float(x.dtype) else x.astype(np.float64)

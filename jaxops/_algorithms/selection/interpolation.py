@@ -12,7 +12,6 @@ from jax import Array
 from jaxops._algorithms.selection.position import (
     Method,
     Position,
-    convert_to_float64,
     multiply_unfused,
 )
 from jaxops._core import tracing
@@ -59,7 +58,7 @@ class Interpolate(Operation[InterpolationOperands, Interpolated]):
 
     def _compute_row(self, operands: InterpolationOperands) -> Interpolated:
         neighbours, position = operands
-        lower, upper = map(convert_to_float64, jnp.split(neighbours, 2))
+        lower, upper = map(floats.to_float64, jnp.split(neighbours, 2))
         index = position.compute_index()
         fraction = index - jnp.floor(index)
         slope = (upper - lower) * position.last_rank

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._numerics import floats
+from jaxops._numerics import decimals, floats
 
 Method = Literal["linear", "lower", "higher", "nearest", "midpoint"]
 INTERPOLATING_METHODS = ("linear", "midpoint")
@@ -40,7 +40,7 @@ class Position(NamedTuple):
             words = self.q.astype(np.int64)
             q = floats.from_bits(words[..., 1] << 32 | words[..., 0])
         else:
-            q = convert_to_float64(self.q[..., 0])
+            q = decimals.widen_as_decimal(self.q[..., 0])
         return multiply_unfused(jnp.where(q > 0, jnp.minimum(q, 1), 0), self.last_rank)
 
     def compute_ranks(self, method: Method) -> Array:
@@ -48,10 +48,6 @@ class Position(NamedTuple):
         index = self.compute_index()
         ranks = jnp.concatenate([round_index(index) for round_index in _ROUNDINGS[method]], -1)
         return ranks.astype(self.element_count.dtype)
-
-
-def convert_to_float64(x: Array) -> Array:
-    return floats.to_float64(x) if floats.is_float(x.dtype) else x.astype(np.float64)
 
 
 def multiply_unfused(x: Array, y: Array) -> Array:
