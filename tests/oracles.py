@@ -193,9 +193,9 @@ def resize_with_fill(x, size, fill_value):
 
 
 def reduce_segments(values, ids, segment_count, reduction, where=True):
-    """Floats and all means and variances are float64."""
+    """Floats and all means, variances and standard deviations are float64."""
     is_float = jnp.issubdtype(values.dtype, jnp.floating)
-    if is_float or reduction in ("mean", "var"):
+    if is_float or reduction in ("mean", "var", "std"):
         values = values.astype(np.float64)
     options = {}
     if reduction in ("min", "max"):

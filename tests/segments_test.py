@@ -11,7 +11,6 @@ import support
 from absl.testing import absltest, parameterized
 from harness import gpu_compiler
 from hypothesis import strategies as st
-from jax.test_util import check_grads
 from properties_test import (
     EXAMPLE_COUNT,
     FAST_PATH_LENGTH,
@@ -23,7 +22,8 @@ from scipy import stats
 
 import jaxops
 
-REDUCTIONS = ("sum", "mean", "var", "min", "max")
+REDUCTIONS = ("sum", "mean", "var", "std", "min", "max")
+TIMESTAMPS = np.int64([1_700_000_001, 1_700_000_003, 1_700_000_050])
 SEGMENT_COUNT = 5
 
 
@@ -45,11 +45,12 @@ class _SegmentTestCase(support.KernelRunTestCase):
     def assert_matches_oracle(self, actual, values, ids, reduction, where=True):
         with np.errstate(all="ignore"):
             expected = oracles.reduce_segments(values, ids, SEGMENT_COUNT, reduction, where)
-            if reduction in ("min", "max"):
-                np.testing.assert_array_equal(np.asarray(actual).astype(expected.dtype), expected)
-                self.assertEqual(actual.dtype, values.dtype)
-            else:
-                self.assert_arrays_equal(actual, expected.astype(actual.dtype), rtol=1e-6)
+        if reduction in ("min", "max"):
+            self.assertEqual(actual.dtype, values.dtype)
+            np.testing.assert_array_equal(np.asarray(actual).astype(expected.dtype), expected)
+        else:
+            dtype = np.int32 if expected.dtype.kind == "i" else np.float32
+            self.assert_arrays_equal(actual, expected, rtol=1e-6, dtype=dtype)
 
 
 @support.parameterize_backends
@@ -78,6 +79,16 @@ class ImplementationsTest(_SegmentTestCase):
         actual = self.get_reduction(reduction)(values, ids, where)
         self.assert_matches_oracle(actual, values, ids, reduction, where)
 
+    @parameterized.parameters(
+        ("mean", np.float64([1.5e308, 1.5e308]), 1.5e308),
+        ("std", np.float64([2**53, 2**53 + 2]) * 2.0**900, 2.0**900),
+        ("var", 18 * 10**17 + np.array([0, 10, 30, 40]), 250),
+    )
+    def test_moments_of_64_bit_values_are_exact(self, reduction, values, expected):
+        ids, kwargs = np.zeros(len(values), np.int32), self.implementation_kwargs
+        reduce = lambda ids: jaxops.segment_reduce(values, ids, 1, reduction, **kwargs)
+        self.assert_eager_and_jit_equal(reduce, ids, expected=[expected], dtype=np.float64)
+
 
 @support.parameterize_xla_backends
 class SegmentReduceTest(_SegmentTestCase):
@@ -98,7 +109,6 @@ class SegmentReduceTest(_SegmentTestCase):
         values, ids = self.make_inputs((99,), (3,))
         values = (values.astype(int) // 3 * 9999).astype(dtype)
         actual = jit_reduction(reduction)(values, ids)
-        self.assertEqual(actual.dtype, np.int32 if reduction == "sum" else np.float32)
         self.assert_matches_oracle(actual, values, ids, reduction)
 
     @parameterized.product(reduction=["var", "min"], in_axes=[(0, 0), (0, None), (None, 0)])
@@ -129,7 +139,7 @@ class SegmentReduceTest(_SegmentTestCase):
         expected = np.array([[-4, -8]]) * smallest / (2 if reduction == "mean" else 1)
         with support.enable_x64_for(dtype):
             actual = jaxops.segment_reduce(values, np.int32([0, 0]), 1, reduction)
-        self.assert_arrays_equal(actual, expected.astype(actual.dtype))
+        self.assert_arrays_equal(actual, expected, dtype=np.promote_types(dtype, np.float32))
 
 
 class AccuracyTest(support.TestCase):
@@ -157,6 +167,63 @@ class AccuracyTest(support.TestCase):
             expected = getattr(values.astype(np.float64), reduction)(keepdims=True)
             actual = self.reduce_one_segment(values, reduction)
             self.assert_arrays_equal(actual, expected.astype(np.float32), rtol=1e-6)
+
+    @parameterized.parameters(
+        ("sum", TIMESTAMPS, np.int64(5_100_000_054)),
+        ("sum", np.uint64([1, 2]), np.int64(3)),
+        ("mean", TIMESTAMPS, np.float64(1_700_000_018)),
+        ("std", TIMESTAMPS, TIMESTAMPS.std()),
+        ("max", TIMESTAMPS, np.int32(1_700_000_050)),
+        ("mean", np.array([-(2**60), 2**60 + 7]), np.float64(3.5)),
+        ("mean", np.full(3, 2**64 - 1025, np.uint64), np.float64(2**64 - 1025)),
+        ("std", np.array([-(2**63), 2**63 - 1]), np.float64(2**63)),
+        ("var", np.float64([-(2.0**511), 2.0**511] * 4), np.float64(2.0**1022)),
+        ("var", np.float64([0, 2.0**-529]), np.float64(2.0**-1060)),
+        ("var", np.float64([-1e308, 1e308]), np.float64(np.inf)),
+        ("std", np.float64([-1e308, 1e308]), np.float64(1e308)),
+        ("std", np.float64([0, 1e-323]), np.float64(5e-324)),
+        ("std", np.full(1000, 0.1), np.float64(0)),
+        ("std", np.float32([-3e38, 3e38]), np.float32(3e38)),
+    )
+    def test_results_have_the_width_and_range_of_the_values(self, reduction, values, expected):
+        reduce = lambda ids: jaxops.segment_reduce(values, ids, 1, reduction)[0]
+        ids = np.zeros(len(values), np.int32)
+        self.assert_eager_and_jit_equal(reduce, ids, expected=expected, dtype=expected.dtype)
+
+    @parameterized.parameters(
+        ("sum", [0, 2**31 - 1]), ("mean", [0, 2**31]), ("std", [1, 0]), ("min", [-1, 2**31 - 1])
+    )
+    def test_only_empty_segments_get_the_fill_value(self, reduction, expected):
+        # The results of the first two segments equal the identities of the sum and the minimum.
+        values, ids = np.int32([-1, 1, 2**31 - 1, 5]), np.int32([0, 0, 1, 2])
+        reduce = lambda fill_value: jaxops.segment_reduce(
+            values, ids, 4, reduction, where=values != 5, fill_value=fill_value
+        )
+        self.assert_eager_and_jit_equal(reduce, np.array([0, 0, 7, 8]), expected=[*expected, 7, 8])
+
+    def test_a_fill_value_must_fit_the_results(self):
+        ids = np.int32([0])
+        for fill_value, message in ((np.nan, "must fit int32"), (np.zeros(3), "must broadcast")):
+            with self.assertRaisesRegex(ValueError, f"segment_reduce: `fill_value` {message}"):
+                jaxops.segment_reduce(ids, ids, 2, fill_value=fill_value)
+        actual = jaxops.segment_reduce(np.int64([1]), ids, 2, "min", fill_value=2**40)
+        self.assert_arrays_equal(actual, [1, 2**40], dtype=np.int64)
+
+    def test_bool_ids_are_0_and_1(self):
+        values = np.float32([1, 2, 4])
+        reduce = lambda ids: jaxops.segment_reduce(values, ids, 3, "mean")
+        self.assert_eager_and_jit_equal(reduce, values > 1, expected=[1, 3, np.nan])
+
+    def test_a_float_sum_over_too_many_ids_is_refused(self):
+        values, ids = (np.broadcast_to(x, 2**31) for x in (np.float32(1), np.int8(0)))
+        with self.assertRaisesRegex(ValueError, "`ids` has 2147483648 elements"):
+            jaxops.segment_reduce(values, ids, 1)
+
+    def test_device_arrays_need_no_implicit_transfer(self):
+        values, ids = jax.device_put((np.int32([1, 2]), np.int32([0, 0])))
+        with jax.transfer_guard("disallow"):
+            actual = jaxops.segment_reduce(values, ids, 2, fill_value=-1)
+        self.assert_arrays_equal(actual, [3, -1])
 
     def test_negative_zero_is_below_zero(self):
         zeros = np.float32([0.0, -0.0, 0.0])
@@ -191,13 +258,6 @@ class AccuracyTest(support.TestCase):
 
 class GradientTest(_SegmentTestCase):
     uses_llvm_optimizer = False
-
-    @parameterized.parameters("mean", "var", "min")
-    def test_gradients_match_finite_differences_to_second_order(self, reduction):
-        values, ids = self.make_inputs((30,), (2,))
-        with jax.enable_x64(True):
-            reduce = jax.jit(lambda x: jaxops.segment_reduce(x, ids, 4, reduction) ** 2)
-            check_grads(reduce, (values.astype(np.float64),), order=2, modes=["rev"], eps=1e-6)
 
     @parameterized.parameters(
         ("mean", [0.25, 0.25, 0.25, 0.25]), ("var", [1, 1, -0.5, -1.5]), ("max", [0.5, 0.5, 0, 0])

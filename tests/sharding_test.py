@@ -247,14 +247,16 @@ class CountingTest(_ShardingTestCase):
             rows = jnp.stack([x, x * x], -1)
             return sum(
                 jaxops.segment_reduce(rows, ids, 9, reduction, where=mask, **kwargs).sum()
-                for reduction in ("sum", "var", "max")
+                for reduction in ("sum", "std", "max")
             )
 
         expected = jax.jit(jax.value_and_grad(compute_loss))(x, ids, mask)
         with jax.set_mesh(mesh):
             jitted = jax.jit(jax.value_and_grad(jit_for_mode(compute_loss, mode, mesh)))
             actual = self.run_without_gathering(jitted, *self.shard_arrays(mesh, (x, ids, mask)))
-        self.assert_arrays_equal(actual, expected, rtol=1e-3)
+        self.assert_arrays_equal(actual[0], expected[0], rtol=1e-6)
+        # The gradient is a float32 sum of terms near 1, which may cancel.
+        np.testing.assert_allclose(actual[1], expected[1], rtol=1e-6, atol=1e-6)
 
     @parameterized.parameters("automatic", "explicit")
     def test_segment_features_stay_sharded(self, mode):

@@ -9,12 +9,15 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding, Sharding
 
 from jaxops._core import compat, tracing
+from jaxops._core.sharding import replicate_axes
 from jaxops._numerics.namespace import get_namespace
 
 _UNPADDED_SHAPES_PER_OCTAVE = 4
@@ -48,18 +51,32 @@ def pad_reduction[T](
     device_arrays = [x for x in jax.tree.leaves((arrays, where)) if isinstance(x, Array)]
     if any(len(x.sharding.device_set) > 1 for x in device_arrays):
         return None
-    if not all(map(is_in_host_memory, device_arrays)):
-        return _pad_on_device(shape, arrays, where)  # a small program, unlike the op's
-    padded, mask = _pad_arrays(shape, *jax.tree.map(np.asarray, (arrays, where)))
-    if not device_arrays:
-        return padded, mask
-    sharding = next((x.sharding for x in device_arrays if x.committed), None)
+    sharding = next((_get_placement(x) for x in device_arrays if x.committed), None)
+    is_on_accelerator = not all(map(is_in_host_memory, device_arrays))
 
-    def restore_placement(original: Array, x: Array) -> Array:
+    def pad_array(x: Array) -> Array:
+        if not isinstance(x, Array):
+            return _pad_array(shape, x)
+        if is_on_accelerator:
+            return _pad_on_device(shape, x)  # a small program, unlike the op's
+        return put_on_device(_pad_array(shape, np.asarray(x)))
+
+    def put_on_device(x: Any) -> Array:
         with jax.enable_x64(True):  # `x` has the dtype of a JAX array already
-            return jax.device_put(x, sharding) if isinstance(original, Array) else x
+            return jax.device_put(x, sharding)
 
-    return jax.tree.map(restore_placement, arrays, padded), jax.device_put(mask, sharding)
+    mask: Any = np.True_ if where is None else where
+    if is_on_accelerator:
+        mask = _pad_on_device(shape, put_on_device(mask))
+    else:
+        mask = _pad_array(shape, np.asarray(mask))
+        mask = put_on_device(mask) if device_arrays else mask
+    return jax.tree.map(pad_array, arrays), mask
+
+
+def _get_placement(x: Array) -> Sharding:
+    """The sharding of `x`, which is on one device, for an array of any rank."""
+    return x.sharding.update(spec=jax.P()) if isinstance(x.sharding, NamedSharding) else x.sharding
 
 
 def is_in_host_memory(x: Array) -> bool:
@@ -67,16 +84,13 @@ def is_in_host_memory(x: Array) -> bool:
     return isinstance(x, np.ndarray) or [d.platform for d in x.sharding.device_set] == ["cpu"]
 
 
-def _pad_arrays[T](shape: tuple[int, ...], arrays: T, where: Array | None) -> tuple[T, Array]:
-    xp, length = get_namespace(*jax.tree.leaves((arrays, where))), math.prod(shape)
-
-    def pad_array(x: Array) -> Array:
-        core_shape = x.shape[len(shape) :]
-        flat = xp.broadcast_to(x, shape + core_shape).reshape(length, *core_shape)
-        padding = xp.zeros((tracing.round_up_size(length) - length, *core_shape), x.dtype)
-        return xp.concatenate([flat, padding])
-
-    return jax.tree.map(pad_array, (arrays, xp.asarray(True) if where is None else where))
+def _pad_array(shape: tuple[int, ...], x: Array | np.ndarray) -> Array:
+    xp, length, core_shape = get_namespace(x), math.prod(shape), x.shape[len(shape) :]
+    flat = xp.broadcast_to(x, shape + core_shape).reshape(length, *core_shape)
+    padding = xp.zeros((tracing.round_up_size(length) - length, *core_shape), x.dtype)
+    return xp.concatenate([flat, padding])
 
 
-_pad_on_device = tracing.jit_implementation(0)(_pad_arrays)
+@tracing.jit_implementation(0)
+def _pad_on_device(shape: tuple[int, ...], x: Array) -> Array:
+    return _pad_array(shape, replicate_axes(x))

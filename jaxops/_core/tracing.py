@@ -33,8 +33,12 @@ def get_default_float() -> np.dtype:
 
 
 def get_float_for_integers(dtype: np.dtype) -> np.dtype:
-    """The dtype of a mean or quantile of integers. Those that need 64 bits keep them."""
+    """The dtype of a mean or quantile of integers. That of 64-bit integers has 64 bits."""
     return np.dtype(np.float64) if dtype.itemsize == 8 else get_default_float()
+
+
+def is_wide_integer(dtype: np.dtype) -> bool:
+    return dtype in _NARROW_INTEGERS
 
 
 def _is_caller_x64() -> bool:
@@ -84,6 +88,36 @@ def _has_wide_dtype(arrays: object) -> bool:
     return False
 
 
+def call_with_x64[T](function: Callable[..., T], *arrays: object) -> T:
+    """Calls `function` with x64 on. `get_default_int` still follows the caller's setting."""
+    if jax.enable_x64.value:
+        return function(*arrays)
+    arrays = canonicalise_tracers(arrays)
+    token = _is_x64_forced.set(True)
+    try:
+        with jax.enable_x64(True):
+            return function(*arrays)
+    finally:
+        _is_x64_forced.reset(token)
+
+
+def call_with_wide_results[T](function: Callable[..., T], *arrays: object) -> T:
+    """Calls a jitted implementation whose results have 64 bits, whatever its arguments have.
+
+    Integers that fit 32 bits are still narrowed, since they then take fewer passes.
+    """
+    return call_with_x64(function, *narrow_integers(arrays))
+
+
+def allow_parameter_transfers(*data: object) -> AbstractContextManager[object]:
+    """Exempts the small NumPy arrays that an op makes of its parameters from the transfer guard.
+
+    If any of `data` is a NumPy array, the transfer is the caller's, and the guard still applies.
+    """
+    is_on_host = any(isinstance(x, np.ndarray | np.generic) for x in data)
+    return _NO_SCOPE if is_on_host else jax.transfer_guard_host_to_device("allow")
+
+
 def jit_implementation[F: Callable[..., Any]](*static_argnums: int) -> Callable[[F], F]:
     """`jax.jit` for an op's implementation, so that an eager call is one dispatch.
 
@@ -114,13 +148,7 @@ def jit_implementation[F: Callable[..., Any]](*static_argnums: int) -> Callable[
             static_args, arrays = args[:static_count], narrow_integers(args[static_count:])
             if not _has_wide_dtype(arrays):
                 return jitted(*static_args, *arrays)
-            arrays = canonicalise_tracers(arrays)
-            token = _is_x64_forced.set(True)
-            try:
-                with jax.enable_x64(True):
-                    return jitted_with_forced_x64(*static_args, *arrays)
-            finally:
-                _is_x64_forced.reset(token)
+            return call_with_x64(functools.partial(jitted_with_forced_x64, *static_args), *arrays)
 
         return call_jitted
 

@@ -21,6 +21,16 @@ def from_bits(word: Array) -> Array:
     return bitcast(word, np.dtype(f"f{word.dtype.itemsize}"))
 
 
+def to_words(x: Array) -> Array:
+    """The bits of floats of at least a byte, as unsigned integers. Other arrays are unchanged."""
+    is_convertible = is_float(x.dtype) and jnp.finfo(x.dtype).bits >= 8
+    return bitcast(x, np.dtype(f"u{x.dtype.itemsize}")) if is_convertible else x
+
+
+def from_words(words: Array, dtype: np.dtype) -> Array:
+    return words if words.dtype == dtype else bitcast(words, dtype)
+
+
 def widen_float(x: Array, dtype: DTypeLike) -> Array:
     """`x.astype(dtype)`, keeping any rounding that made `x`: on a GPU, XLA merges conversions."""
     if x.dtype == dtype or get_namespace(x) is np:
@@ -41,6 +51,11 @@ def make_power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
     """`2**exponent`, which must be a normal number of `dtype`."""
     info = np.finfo(np.dtype(dtype))
     return from_bits(exponent.astype(f"i{info.dtype.itemsize}") + (info.maxexp - 1) << info.nmant)
+
+
+def get_exponent(x: Array) -> Array:
+    """`floor(log2(abs(x)))` of a normal float64."""
+    return (to_bits(abs(x)) >> 52) - 1023
 
 
 def to_subnormal_ulps(x: Array, dtype: DTypeLike) -> tuple[Array, Array]:

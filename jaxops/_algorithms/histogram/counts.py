@@ -29,6 +29,7 @@ class CountOptions(NamedTuple):
     axis_name: AxisName
     weights_name: str = "weights"  # the op's parameter, for error messages
     has_python_weight: bool = False  # it is summed at full width, but does not set the dtype
+    has_wide_sums: bool = False  # the weights were 64-bit integers, before any narrowing
 
     @property
     def overflow_message(self) -> str:
@@ -72,6 +73,8 @@ def compute_counts(
     dtype = tracing.get_default_int() if weights is None else get_sum_dtype(weights.dtype)
     if options.has_python_weight:
         dtype = tracing.get_default_float()
+    elif options.has_wide_sums and weights is not None:
+        dtype = np.dtype(np.int64)
 
     operation = Histogram(tuple(mappers), dtype, options.request)
     tables = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank + 1), tuple(tables))
@@ -105,7 +108,11 @@ def jit_counting[Spec, **P](
             return run_jitted(spec, *arguments, *arrays)  # type: ignore[arg-type]
         leaves = jax.tree.leaves((arguments[1:], arrays))
         with tracing.eager_if_concrete(*leaves, unless=options.axis_name is not None):
-            counts = run_jitted(spec, *arguments, *arrays)  # type: ignore[arg-type]
+            if tracing.is_wide_integer(weights.dtype):
+                run = functools.partial(run_jitted, spec, options._replace(has_wide_sums=True))
+                counts = tracing.call_with_wide_results(run, *arguments[1:], *arrays)
+            else:
+                counts = run_jitted(spec, *arguments, *arrays)  # type: ignore[arg-type]
         invalid_values.raise_if_concrete(counts.overflows, options.overflow_message)
         return counts
 

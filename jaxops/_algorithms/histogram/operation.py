@@ -76,7 +76,8 @@ class Histogram(Operation[HistogramOperands, HistogramOutputs]):
             return HistogramOutputs(*solve(build(), self._convert_counts))
         if target.flushes_subnormals and self.dtype == np.float64:
             (sums,) = solve(subnormal_sums.split_subnormal_bins(build(_widen_to_float64)))
-            return HistogramOutputs(subnormal_sums.merge_subnormal_sums(*jnp.split(sums, 2, -1)))
+            totals = subnormal_sums.merge_subnormal_sums(*jnp.split(sums, 2, -1))
+            return HistogramOutputs(totals.to_array())
         if floats.is_float(self.dtype):
             problem = build(floats.to_float64 if target.flushes_subnormals else _widen_to_float64)
             return HistogramOutputs(*solve(problem, lambda x: [floats.from_float64(x, self.dtype)]))
