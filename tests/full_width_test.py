@@ -19,6 +19,8 @@ OPS = {
     "bounds": lambda x, e, w: jaxops.histogram(x, 3, float(e[0]) - 0.25, e[-1].item()),
     "edges": lambda x, e, w: jaxops.histogramdd(x[:, None], [e.tolist()], weights=w),
     "quantile": lambda x, e, w: jaxops.quantile(x, w - 1, method="higher"),
+    "median": lambda x, e, w: (jaxops.median(x), jaxops.quantile(x, 0.3)),
+    "moments": lambda x, e, w: [jaxops.segment_reduce(x, w > 1, 2, r) for r in ("mean", "std")],
     "runs": lambda x, e, w: (jaxops.run_length_encode(x), jaxops.unique_consecutive(x, size=4)),
     "unique": lambda x, e, w: (jaxops.unique_all(x), jaxops.masked_select(x, x > e[0])),
     "segments": lambda x, e, w: jaxops.segment_reduce(w, jaxops.histogram_bin_index(x, e), 2),
@@ -126,6 +128,21 @@ class FullWidthTest(support.TestCase):
             expected = weights.sum(keepdims=True)
             ids = np.zeros(2, np.int32)
             self.assert_eager_and_jit_equal(count, ids, expected=expected, dtype=weights.dtype)
+
+    def test_64_bit_weights_that_fit_32_bits_have_64_bit_sums(self):
+        weights = np.int64([2**31 - 1] * 3)
+        for count in (
+            lambda ids: jaxops.bincount(ids, weights, length=1),
+            lambda ids: jaxops.histogram(ids, 1, -1, 1, weights),
+            lambda ids: jaxops.histogramdd(ids[:, None], 1, weights=weights)[0],
+        ):
+            self.assert_eager_and_jit_equal(
+                count, np.zeros(3, np.int32), expected=[weights.sum()], dtype=np.int64
+            )
+
+    def test_a_python_integer_weight_gives_the_default_integer(self):
+        count = lambda ids: jaxops.number_count(ids, 1, weights=2)
+        self.assert_eager_and_jit_equal(count, np.zeros(3, np.int32), expected=[6], dtype=np.int32)
 
     def test_a_python_weight_gives_the_default_float(self):
         count = lambda ids: jaxops.number_count(ids, 1, weights=0.1)

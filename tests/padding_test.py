@@ -24,6 +24,7 @@ OPS = {
     "histogramdd": lambda x, i, m: jaxops.histogramdd(x, 2, [0, 9] * 2, weights=True),
     "streaming": lambda x, i, m: make_empty_histogram().add(x, m),
     "median": lambda x, i, m: jaxops.median(x),
+    "keepdims": lambda x, i, m: jaxops.quantile(x, [0.5, 1], (0, 1), keepdims=True),
     "segment_reduce": lambda x, i, m: jaxops.segment_reduce(x, i, 3, "min", where=m),
 }
 
@@ -63,6 +64,19 @@ class PaddingTest(support.TestCase):
         counts = jaxops.number_count(jax.device_put(jnp.arange(3), device), 2)
         self.assert_arrays_equal(counts, [1, 1])
         self.assertEqual(counts.devices(), {device})
+
+    @parameterized.parameters(jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit)
+    def test_input_on_a_mesh_of_one_device_is_padded(self, axis_type):
+        mesh = jax.make_mesh((1,), ("data",), (axis_type,), devices=jax.devices()[-1:])
+        x = np.arange(400, dtype=np.float32).reshape(100, 4)
+        actual = jaxops.median(jax.device_put(x, jax.NamedSharding(mesh, jax.P("data", None))))
+        self.assert_arrays_equal(actual, np.median(x))
+        self.assertEqual(actual.sharding.mesh, mesh)
+
+    def test_64_bit_weights_have_64_bit_sums_beside_a_device_array(self):
+        ids = jax.device_put(np.int32([0, 0]))
+        actual = jaxops.number_count(ids, 1, weights=np.int64([2**30, 2**30]))
+        self.assert_arrays_equal(actual, [2**31], dtype=np.int64)
 
     def test_padding_keeps_64_bit_input(self):
         self.assert_arrays_equal(jaxops.histogram(1.7e9 + np.arange(60), 2), [30, 30])

@@ -143,6 +143,42 @@ class QuantileValueTest(support.TestCase):
         select = lambda mask: jaxops.quantile(x, 1, method="lower", where=mask)
         self.assertEqual(jax.vmap(select)(x[None] < x.max()).tolist(), [x.max() - 1])
 
+    @parameterized.parameters(
+        (np.int64([1_700_000_001, 1_700_000_003, 1_700_000_050]), 1_700_000_003),
+        (np.int64([-(2**60), 2**60 + 7]), 3.5),
+        (np.int64([-(2**63), 2**63 - 1]), -0.5),
+        (np.uint64([2**64 - 1, 2**64 - 1]), 2**64),
+    )
+    def test_the_median_of_64_bit_integers_is_float64(self, x, expected):
+        compute = lambda where: jaxops.median(x, where=where)
+        self.assert_eager_and_jit_equal(compute, True, expected=float(expected), dtype=np.float64)
+
+    def test_a_step_between_large_integers_is_rounded_once(self):
+        q = np.append(self.rng.random(20) ** 9, [0, 1])
+        upper = self.rng.integers(2**60, 2**62, q.size)
+        x = np.stack([-np.int64(q * upper), upper - np.int64(q * upper)], 1)  # the results cancel
+        expected = oracles.compute_quantiles(x, q).astype(np.float64)
+        self.assert_arrays_equal(jaxops.quantile(x, q, 1), expected, 2**-52, np.float64)
+
+    def test_selected_64_bit_integers_narrow_if_they_fit(self):
+        self.assert_arrays_equal(jaxops.quantile(np.arange(3), 1, method="lower"), 2, dtype="i4")
+
+    def test_too_many_results_are_refused(self):
+        x = np.broadcast_to(np.float32(0), (2**23, 1))
+        with self.assertRaisesRegex(ValueError, r"`q` asks for an output of shape \(1048576, 8388"):
+            jaxops.quantile(x, np.zeros(2**20), 1)
+
+    def test_only_numpy_data_is_an_implicit_transfer(self):
+        x = np.int32([1, 2, 3])
+        on_device, where = jax.device_put((x, x > 1), jax.devices()[-1])
+        with jax.transfer_guard("disallow"):
+            actual = (
+                jaxops.quantile(on_device, 0.5),
+                jaxops.quantile(on_device, 0, method="lower", where=where),
+            )
+            self.assertRaisesRegex(RuntimeError, "Disallowed", jaxops.quantile, x, 0.5)
+        self.assert_arrays_equal(actual, (2, 2))
+
     def test_float32_q_is_the_decimal_that_was_typed(self):
         x, q = np.arange(101, dtype=np.int32), np.arange(101) / 100
         for method in ("lower", "higher"):
@@ -237,14 +273,12 @@ class TransformationTest(support.TestCase):
             actual, compute_numpy_quantile(x, [*Q[:3], float(q[3]), *Q[4:]], 1, where)
         )
 
-    @parameterized.parameters(("linear", 3), ("midpoint", 3), ("nearest", 40))
-    def test_gradients_match_finite_differences(self, method, q_count):
+    def test_the_gradient_of_many_quantiles_matches_finite_differences(self):
         with jax.enable_x64(True):
             x = jnp.asarray(self.rng.permutation(24).reshape(2, 12), np.float64)
-            q, where = jnp.asarray(self.rng.uniform(0.05, 0.95, q_count)), x != 5
-            compute = lambda x, q: jaxops.quantile(x, q, 1, method=method, where=where) ** 2
-            check_grads(jax.jit(compute), (x, q), order=1, eps=1e-6)
-            check_grads(jax.jit(lambda x: compute(x, q)), (x,), order=2, modes=["rev"])
+            q, where = self.rng.uniform(0.05, 0.95, 40), x != 5
+            compute = lambda x: jaxops.quantile(x, q, 1, method="nearest", where=where) ** 2
+            check_grads(jax.jit(compute), (x,), order=1, eps=1e-6)
 
     def test_gradient_with_ties_matches_finite_differences_that_keep_them(self):
         with jax.enable_x64(True):

@@ -1,8 +1,13 @@
 """Gathers and scatters without `jax.numpy`'s index normalisation."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+from jaxops._numerics import floats
 
 
 def take(table: Array, index: Array) -> Array:
@@ -52,7 +57,50 @@ def take_along_last_axis(x: Array, index: Array) -> Array:
     """`x[..., index]`, row by row. An index that is out of bounds is clamped."""
     # `checkify` would report an index that only the gather clamps.
     index = jnp.clip(lax.broadcast_to_rank(index, x.ndim), 0, x.shape[-1] - 1)
+    is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+    return _take_bit_patterns(x, index) if is_inexact else _take_in_bounds(x, index)
+
+
+def _take_in_bounds(x: Array, index: Array) -> Array:
     return jnp.take_along_axis(x, index, -1, mode="clip", wrap_negative_indices=False)
+
+
+@jax.custom_jvp
+def _take_bit_patterns(x: Array, index: Array) -> Array:
+    """Gathers floats as integers.
+
+    XLA partitions a gather into a sum over the shards, which as floats would change subnormals,
+    -0.0 and NaN payloads.
+    """
+    if jnp.iscomplexobj(x):
+        return lax.complex(*(_take_bit_patterns(part, index) for part in (x.real, x.imag)))
+    return floats.from_words(_take_in_bounds(floats.to_words(x), index), x.dtype)
+
+
+@_take_bit_patterns.defjvp
+def _compute_take_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return _take_bit_patterns(*primals), _take_in_bounds(tangents[0], primals[1])
+
+
+def count_entries_at_most(
+    read_entries: Callable[[Array], Array], length: int, keys: Array
+) -> Array:
+    """`searchsorted(entries, keys, "right")` as int32, for a `length` that may be symbolic.
+
+    `read_entries` gathers from the entries, which ascend.
+    """
+    entry_count = jnp.asarray(length).astype(np.int32)
+    step_count = 32 - lax.clz(entry_count)
+
+    def advance_counts(step: Array, counts: Array) -> Array:
+        probe = jnp.minimum(counts + (1 << step_count - 1 - step), entry_count)
+        return jnp.where(read_entries(probe - 1) <= keys, probe, counts)
+
+    # The loop's state must start with the shape and sharding that it ends with.
+    zeros = jnp.zeros_like(advance_counts(step_count - 1, jnp.zeros_like(keys, np.int32)))
+    return lax.fori_loop(np.int32(0), step_count, advance_counts, zeros)
 
 
 def scatter_permutation(values: Array, destination_indices: Array) -> Array:

@@ -1,5 +1,6 @@
 """Exact quantiles and medians."""
 
+import functools
 from collections.abc import Sequence
 from typing import cast, get_args
 
@@ -46,7 +47,7 @@ def quantile(
       keepdims: Whether to keep the reduced axes, with length 1.
       method: For a quantile between two elements. `lower`, `higher` and `nearest` return one of
         them, in the dtype of `x`. `linear` and `midpoint` return the float dtype of `x`, or the
-        default float dtype for integers; float64 if they need 64 bits.
+        default float dtype for integers; float64 for 64-bit integers.
       where: A mask that broadcasts to `x`. `~jnp.isnan(x)` gives `np.nanquantile`.
       axis_name: A mapped axis to reduce too. `q` must be equal along it.
       implementation, name: As for `number_count`.
@@ -109,7 +110,7 @@ def _validate_q(q: object) -> tuple[Array, bool]:
             raise ValueError(
                 f"quantile: `q` must lie in [0, 1], got {value}. Divide a percentile by 100."
             )
-    return cast(Array, encode_q(values)), q.ndim == 1
+    return cast(Array, encode_q(np.asarray(values))), q.ndim == 1
 
 
 def _run_quantile(
@@ -132,15 +133,25 @@ def _run_quantile(
         validation.normalise_axis_name(axis_name),
     )
     keepdims = validation.validate_static_bool(op, "keepdims", keepdims)
-    if axis is None and not keepdims and (padded := padding.pad_reduction(op, x.shape, x, where)):
+    kept_axes = options.reduction_axes if keepdims else ()
+    batch_shape = tuple(n for a, n in enumerate(x.shape) if a not in options.reduction_axes)
+    if q is not None:
+        validation.check_output_size(op, "q", q.shape[:has_q_axis] + batch_shape)
+    if not batch_shape and (padded := padding.pad_reduction(op, x.shape, x, where)):
         (x, where), options = padded, options._replace(reduction_axes=(0,))
-    spec = QuantileSpec(options, method, has_q_axis, keepdims)
-    has_integer_result = (
-        method not in INTERPOLATING_METHODS and validation.get_kind(x.dtype) != "float"
+    is_float, interpolates = (
+        validation.get_kind(x.dtype) == "float",
+        method in INTERPOLATING_METHODS,
     )
-    if not has_integer_result or (where is None and 0 not in x.shape):
-        return compute_quantiles(spec, x, q, where).values
-    with tracing.eager_if_concrete(x, q, where, unless=axis_name is not None):
-        values, is_empty = compute_quantiles(spec, x, q, where)
+    float_dtype = x.dtype if is_float else tracing.get_float_for_integers(x.dtype)
+    spec = QuantileSpec(options, method, has_q_axis, kept_axes, float_dtype)
+    compute = functools.partial(compute_quantiles, spec)
+    with tracing.allow_parameter_transfers(x):
+        if interpolates and tracing.is_wide_integer(x.dtype):
+            return tracing.call_with_wide_results(compute, x, q, where).values
+        if is_float or interpolates or (where is None and 0 not in x.shape):
+            return compute(x, q, where).values
+        with tracing.eager_if_concrete(x, q, where, unless=axis_name is not None):
+            values, is_empty = compute(x, q, where)
     invalid_values.raise_if_concrete(is_empty, spec.empty_row_message)
     return values

@@ -9,16 +9,25 @@ from jax import Array, lax
 
 from jaxops._algorithms.histogram.bin_mappers import ColumnMapper, search_table
 from jaxops._numerics import floats, radix_keys, sort_keys
+from jaxops._numerics.indexing import count_entries_at_most
 from pallas_kernels.histogram.problem import TableView
+from pallas_kernels.sizes import is_static
 
 # With more slots, the table is sorted and searched.
 MAX_LINEAR_SLOT_COUNT = 32
 
 
+def _is_searched(slot_count: int) -> bool:
+    return not is_static(slot_count) or slot_count > MAX_LINEAR_SLOT_COUNT
+
+
+def _convert_index(index: int) -> Array | np.int32:
+    return np.int32(index) if is_static(index) else jnp.asarray(index).astype(np.int32)
+
+
 def order_slots(entries: Array) -> Array:
     """`entries`, `[..., slot_count]`, in an order that `bind_slots` accepts."""
-    is_searched = entries.shape[-1] > MAX_LINEAR_SLOT_COUNT
-    return lax.sort(entries, is_stable=False) if is_searched else entries
+    return lax.sort(entries, is_stable=False) if _is_searched(entries.shape[-1]) else entries
 
 
 def bind_slots(table: TableView, slot_count: int, stride: int) -> Callable[[Array], Array]:
@@ -26,13 +35,17 @@ def bind_slots(table: TableView, slot_count: int, stride: int) -> Callable[[Arra
 
     A key that has no slot gets an index past `stride * slot_count`.
     """
-    no_slot = np.int32(stride * slot_count + 1)
+    no_slot = _convert_index(stride * slot_count + 1)
 
     def search_slots(key: Array) -> Array:
-        slot = jnp.maximum(search_table(table, key, slot_count) - 1, 0)
+        if is_static(slot_count):
+            reached_count = search_table(table, key, slot_count)
+        else:
+            reached_count = count_entries_at_most(table.take, slot_count, key)
+        slot = jnp.maximum(reached_count - 1, 0)
         return jnp.where(table.take(slot) == key, slot * stride, no_slot)
 
-    if slot_count > MAX_LINEAR_SLOT_COUNT:
+    if _is_searched(slot_count):
         return search_slots
     entries = [table.read_entry(slot) for slot in range(slot_count)]
 
@@ -59,7 +72,7 @@ class DigitMapper:
 
     @property
     def bin_count(self) -> int:
-        return (self.slot_count << self.digit_bits) + 1
+        return self.slot_count * 2**self.digit_bits + 1
 
     def bind_table(self, table: TableView | None) -> ColumnMapper:
         assert table is not None
@@ -71,7 +84,7 @@ class DigitMapper:
             digit = high_bits.astype(np.int32) & (1 << self.digit_bits) - 1
             index = find_slot(high_bits >> self.digit_bits) + digit
             if floats.is_float(x.dtype):
-                return jnp.where(radix_keys.is_nan(x), np.int32(self.bin_count - 1), index)
+                return jnp.where(radix_keys.is_nan(x), _convert_index(self.bin_count - 1), index)
             return index
 
         return ColumnMapper(map_values)

@@ -7,17 +7,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
-from jaxops._algorithms.selection.position import (
-    Method,
-    Position,
-    multiply_unfused,
-)
+from jaxops._algorithms.selection.position import Method, Position, multiply_unfused
 from jaxops._core import tracing
 from jaxops._core.operation import AxisSpec, LoweringContext, Operation, OutputTypes
 from jaxops._core.primitive import apply_operation
-from jaxops._numerics import floats
+from jaxops._numerics import floats, sort_keys
+from jaxops._numerics.double_double import DoubleDouble
 
 _SCALE_EXPONENT = 600  # scales tiny neighbours out of the subnormal range
 
@@ -30,7 +28,7 @@ class InterpolationOperands(NamedTuple):
 class Interpolated(NamedTuple):
     values: Array
     fractions: Array  # the derivative in the upper neighbour
-    slopes: Array  # the derivative in `q`
+    slopes: Array  # the derivative in `q` of the "linear" method
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,22 +56,47 @@ class Interpolate(Operation[InterpolationOperands, Interpolated]):
 
     def _compute_row(self, operands: InterpolationOperands) -> Interpolated:
         neighbours, position = operands
-        lower, upper = map(floats.to_float64, jnp.split(neighbours, 2))
-        index = position.compute_index()
-        fraction = index - jnp.floor(index)
-        slope = (upper - lower) * position.last_rank
-        # An infinite slope would turn a zero tangent of `q` into NaN.
-        slope = slope.astype(self.derivative_dtype)
-        slope = jnp.where(jnp.isfinite(slope) & (self.method == "linear"), slope, 0)
+        _, fraction = position.compute_interval()
         if self.method == "midpoint":
-            fraction = jnp.where(fraction > 0, 0.5, 0.0)
-        is_scaled = neighbours.dtype == np.float64
-        value = (_compute_scaled_lerp if is_scaled else _compute_lerp)(lower, upper, fraction)
-        value = jnp.where(jnp.isfinite(lower) & jnp.isfinite(upper), value, lower + upper)
-        value = jnp.where(floats.to_bits(lower) == floats.to_bits(upper), lower, value)
-        return Interpolated(
-            _round_to_dtype(value, self.dtype), fraction.astype(self.derivative_dtype), slope
-        )
+            fraction = jnp.where((fraction > 0) & (fraction < 1), 0.5, fraction)
+        is_wide = tracing.is_wide_integer(neighbours.dtype)
+        interpolate = _interpolate_wide_integers if is_wide else _interpolate_floats
+        lower, upper = jnp.split(neighbours, 2)
+        value, difference = interpolate(lower, upper, fraction)
+        # A value that is not finite does not change with `q`.
+        slope = jnp.where(jnp.isfinite(value), difference * position.last_rank, 0)
+        derivatives = (x.astype(self.derivative_dtype) for x in (fraction, slope))
+        return Interpolated(_round_to_dtype(value, self.dtype), *derivatives)
+
+
+def _interpolate_floats(lower: Array, upper: Array, fraction: Array) -> tuple[Array, Array]:
+    """The float64 value and `upper - lower`, for neighbours that float64 holds exactly."""
+    compute_lerp = _compute_scaled_lerp if lower.dtype == np.float64 else _compute_lerp
+    lower, upper = map(floats.to_float64, (lower, upper))
+    value = compute_lerp(lower, upper, fraction)
+    value = jnp.where(jnp.isfinite(lower) & jnp.isfinite(upper), value, lower + upper)
+    is_lower = (fraction == 0) | (floats.to_bits(lower) == floats.to_bits(upper))
+    return jnp.where(is_lower, lower, jnp.where(fraction == 1, upper, value)), upper - lower
+
+
+def _interpolate_wide_integers(lower: Array, upper: Array, fraction: Array) -> tuple[Array, Array]:
+    """As `_interpolate_floats`. The step from `lower` is a 128-bit product, so it may cancel."""
+    difference = sort_keys.to_unsigned(upper - lower)
+    scaled_fraction = jnp.where(fraction == 1, 0, fraction * 2.0**64)
+    fixed_fraction = scaled_fraction.astype(np.uint64)
+    # The step is `integer_step + remainder / 2**64`. A signed remainder rounds it to nearest.
+    remainder = (difference * fixed_fraction).astype(np.int64)
+    integer_step = lax.mulhi(difference, fixed_fraction) + (remainder < 0)
+    remainder += difference * (scaled_fraction - jnp.floor(scaled_fraction))
+    nearest = jnp.where(fraction == 1, upper, lower + integer_step.astype(lower.dtype))
+    high, low = DoubleDouble.from_array(nearest)
+    # Smaller neighbours give NumPy's result, and that of a narrower dtype, bit for bit.
+    lower, upper = map(floats.to_float64, (lower, upper))
+    is_small = jnp.maximum(abs(lower), abs(upper)) < 2.0**52
+    value = jnp.where(
+        is_small, _compute_lerp(lower, upper, fraction), high + (low + remainder * 2.0**-64)
+    )
+    return value, difference.astype(np.float64)
 
 
 def _compute_lerp(lower: Array, upper: Array, fraction: Array) -> Array:
@@ -102,30 +125,41 @@ def _round_to_dtype(x: Array, dtype: np.dtype) -> Array:
     if dtype.itemsize >= 4:
         return floats.from_float64(x, dtype)
     info = jnp.finfo(dtype)
-    exponent = (floats.to_bits(abs(x)) >> 52) - 1023
-    ulp_exponent = jnp.clip(exponent, info.minexp, info.maxexp) - info.nmant
+    ulp_exponent = jnp.clip(floats.get_exponent(x), info.minexp, info.maxexp) - info.nmant
     ulps = jnp.rint(x * floats.make_power_of_two(-ulp_exponent, np.float64))
     rounded = ulps * floats.make_power_of_two(ulp_exponent, np.float64)
     return floats.from_float64(rounded, np.float32).astype(dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def interpolate_neighbours(operation: Interpolate, neighbours: Array, position: Position) -> Array:
+def interpolate_neighbours(
+    operation: Interpolate, neighbours: Array, position: Position
+) -> Interpolated:
     operands, axes = InterpolationOperands(neighbours, position), AxisSpec(neighbours.ndim - 1)
-    return apply_operation(operation, operands, axes).values
+    return apply_operation(operation, operands, axes)
 
 
-@interpolate_neighbours.defjvp
+@functools.partial(interpolate_neighbours.defjvp, symbolic_zeros=True)
+@jax.enable_x64(True)
+@tracing.use_standard_promotion()
 def _compute_interpolation_jvp(
     operation: Interpolate, primals: tuple[Array, Position], tangents: tuple[Array, Position]
-) -> tuple[Array, Array]:
-    axes = AxisSpec(primals[0].ndim - 1)
-    _, fractions, slopes = apply_operation(operation, InterpolationOperands(*primals), axes)
-    with jax.enable_x64(True), tracing.use_standard_promotion():
-        tangent = jnp.zeros_like(slopes)
-        if floats.is_float(tangents[0].dtype):
-            lower, upper = jnp.split(tangents[0], 2, axis=-1)
-            tangent += (1 - fractions) * lower + fractions * upper
-        if floats.is_float(tangents[1].q.dtype):
-            tangent += slopes * tangents[1].q[..., 0]
-        return interpolate_neighbours(operation, *primals), tangent.astype(operation.dtype)
+) -> tuple[Interpolated, Interpolated]:
+    """The fractions and slopes have tangents too, which give the mixed derivative."""
+    outputs = interpolate_neighbours(operation, *primals)
+    neighbour_tangents, (q_tangent, _) = tangents
+    values = fractions = slopes = jnp.zeros_like(outputs.slopes)
+    last_rank = primals[1].last_rank.astype(values.dtype)
+    if _is_nonzero(neighbour_tangents):
+        lower, upper = jnp.split(neighbour_tangents.astype(values.dtype), 2, axis=-1)
+        values += (1 - outputs.fractions) * lower + outputs.fractions * upper
+        slopes += (upper - lower) * last_rank
+    if _is_nonzero(q_tangent) and operation.method == "linear":
+        q_tangent = q_tangent[..., 0].astype(values.dtype)
+        values += outputs.slopes * q_tangent
+        fractions += last_rank * q_tangent
+    return outputs, Interpolated(values.astype(operation.dtype), fractions, slopes)
+
+
+def _is_nonzero(tangent: Array | SymbolicZero) -> bool:
+    return not isinstance(tangent, SymbolicZero) and floats.is_float(tangent.dtype)

@@ -5,6 +5,8 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxops._algorithms.histogram.counts import CountOptions
@@ -51,9 +53,13 @@ class _SelectNeighbours(CollectiveOperation[SelectionOperands, Selected]):
         is_kernel_required = request.is_keyword and request.name not in ("auto", "xla")
         # XLA's partitioner would gather the rows to sort them.
         can_sort = context.target.is_unpartitioned and not is_kernel_required
-        if can_sort and is_sorting_faster(self.spec, context, operands):
-            return select_by_sorting(self.spec, context.axes, operands)
-        return self.compute_across_shards(context, operands, None)
+        sort = functools.partial(select_by_sorting, self.spec, context.axes, operands)
+        count = functools.partial(self.compute_across_shards, context, operands, None)
+        should_sort = can_sort and is_sorting_faster(self.spec, context, operands)
+        if isinstance(should_sort, bool):
+            return sort() if should_sort else count()
+        # The condition is a constant once the shapes are known, so XLA compiles only one branch.
+        return lax.cond(should_sort, sort, count)
 
     def compute_across_shards(
         self, context: LoweringContext, operands: SelectionOperands, axis_name: AxisName
@@ -63,21 +69,25 @@ class _SelectNeighbours(CollectiveOperation[SelectionOperands, Selected]):
 
 def is_sorting_faster(
     spec: SelectionSpec, context: LoweringContext, operands: SelectionOperands
-) -> bool:
+) -> bool | Array:
+    """An array if the answer depends on a symbolic dimension."""
     shape = context.axes.get_shape(operands)
     row_length = math.prod(shape[axis] for axis in context.axes.reduction_axes)
-    if not is_static(row_length) or row_length == 0:
+    if row_length == 0:
         return False
     min_row_length, min_elements = (
         (_CPU_MIN_ROW_LENGTH, _CPU_MIN_ELEMENTS)
         if context.target.platform == "cpu"
         else (_ACCELERATOR_MIN_ROW_LENGTH, _ACCELERATOR_MIN_ELEMENTS)
     )
-    if row_length < max(
-        min_row_length, _MIN_ELEMENTS_PER_RANK * get_rank_count(spec.method, operands.q)
-    ):
+    shortfalls = [
+        min_row_length - row_length,
+        _MIN_ELEMENTS_PER_RANK * get_rank_count(spec.method, operands.q) - row_length,
+        min_elements - math.prod(shape),
+    ]
+    if any(x > 0 for x in shortfalls if is_static(x)):
         return True
-    return is_static(*shape) and math.prod(shape) < min_elements
+    return not is_static(*shortfalls) and jnp.stack([jnp.asarray(x) > 0 for x in shortfalls]).any()
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -10,11 +10,7 @@ from jaxops._numerics import decimals, floats
 
 Method = Literal["linear", "lower", "higher", "nearest", "midpoint"]
 INTERPOLATING_METHODS = ("linear", "midpoint")
-_ROUNDINGS = {
-    "lower": (jnp.floor,),
-    "higher": (jnp.ceil,),
-    "nearest": (jnp.rint,),
-} | dict.fromkeys(INTERPOLATING_METHODS, (jnp.floor, jnp.ceil))
+_ROUNDINGS = {"lower": jnp.floor, "higher": jnp.ceil, "nearest": jnp.rint}
 
 
 def encode_q(q: np.ndarray) -> np.ndarray:
@@ -23,7 +19,7 @@ def encode_q(q: np.ndarray) -> np.ndarray:
 
 
 def get_rank_count(method: Method, q: Array) -> int:
-    return len(_ROUNDINGS[method]) * q.shape[-2]
+    return (2 if method in INTERPOLATING_METHODS else 1) * q.shape[-2]
 
 
 class Position(NamedTuple):
@@ -43,11 +39,22 @@ class Position(NamedTuple):
             q = decimals.widen_as_decimal(self.q[..., 0])
         return multiply_unfused(jnp.where(q > 0, jnp.minimum(q, 1), 0), self.last_rank)
 
+    def compute_interval(self) -> tuple[Array, Array]:
+        """The rank of the lower neighbour, and the fraction of the way to the next element.
+
+        An integer rank belongs to the interval above it, and the last rank to the last interval.
+        The derivative in `q` is that interval's.
+        """
+        index = self.compute_index()
+        lower = jnp.minimum(jnp.floor(index), jnp.maximum(self.last_rank - 1, 0))
+        return lower.astype(self.element_count.dtype), index - lower
+
     def compute_ranks(self, method: Method) -> Array:
         """For `INTERPOLATING_METHODS`, every lower neighbour's rank and then every upper one's."""
-        index = self.compute_index()
-        ranks = jnp.concatenate([round_index(index) for round_index in _ROUNDINGS[method]], -1)
-        return ranks.astype(self.element_count.dtype)
+        if method not in INTERPOLATING_METHODS:
+            return _ROUNDINGS[method](self.compute_index()).astype(self.element_count.dtype)
+        lower, _ = self.compute_interval()
+        return jnp.concatenate([lower, jnp.minimum(lower + 1, self.last_rank)], -1)
 
 
 def multiply_unfused(x: Array, y: Array) -> Array:

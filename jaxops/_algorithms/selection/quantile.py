@@ -24,7 +24,8 @@ class QuantileSpec(NamedTuple):
     options: CountOptions
     method: Method
     has_q_axis: bool
-    keepdims: bool
+    kept_axes: tuple[int, ...]  # the reduced axes that `keepdims` restores, with length 1
+    float_dtype: np.dtype  # of interpolated values
 
     @property
     def invalid_q_message(self) -> str:
@@ -56,29 +57,22 @@ def compute_quantiles(
     count_dtype = tracing.get_default_int()
     if is_static(row_length):
         count_dtype = np.dtype(np.int32 if row_length < 2**31 else np.int64)
-    float_dtype = x.dtype if floats.is_float(x.dtype) else tracing.get_float_for_integers(x.dtype)
-    compute = functools.partial(_compute_rows, spec, count_dtype, float_dtype, x, mask)
+    compute = functools.partial(_compute_rows, spec, count_dtype, x, mask)
     q = jnp.asarray(encode_q(np.array(0.5))) if q is None else q
     q = q if q.ndim == 2 else sharding.replicate_axes(q).reshape(-1, 1)
     with jax.enable_x64(jax.enable_x64.value or count_dtype == np.int64):
-        if is_static(q.shape[0]) and q.shape[0] > 0:
+        if q.shape[0] != 0:
             values, is_empty = compute(q)
             values = jnp.moveaxis(values, -1, 0)
-        else:  # the slot count must be static and positive
+        else:  # the slot count must be positive
             values, is_empty = jax.vmap(compute)(q[:, None])
             values = values.squeeze(-1)
-        if spec.keepdims:
-            values = jnp.expand_dims(values, [axis + 1 for axis in options.reduction_axes])
+        values = jnp.expand_dims(values, [axis + 1 for axis in spec.kept_axes])
         return Quantiles(values if spec.has_q_axis else values.squeeze(0), is_empty)
 
 
 def _compute_rows(
-    spec: QuantileSpec,
-    count_dtype: np.dtype,
-    float_dtype: np.dtype,
-    x: Array,
-    mask: Array | None,
-    q: Array,
+    spec: QuantileSpec, count_dtype: np.dtype, x: Array, mask: Array | None, q: Array
 ) -> Quantiles:
     """The values are `[*batch_shape, q_count]`."""
     options, is_q_invalid = spec.options, None
@@ -89,7 +83,8 @@ def _compute_rows(
     values, element_count = select_neighbours(selection, options, operands)
     if spec.method in INTERPOLATING_METHODS:
         position = Position(lax.broadcast_to_rank(q, element_count.ndim + 2), element_count)
-        values = interpolate_neighbours(Interpolate(spec.method, float_dtype), values, position)
+        interpolation = Interpolate(spec.method, spec.float_dtype)
+        values = interpolate_neighbours(interpolation, values, position).values
     if is_q_invalid is not None:
         is_q_invalid = invalid_values.report_invalid(is_q_invalid, spec.invalid_q_message)
         values = invalid_values.fill_invalid(is_q_invalid, values)

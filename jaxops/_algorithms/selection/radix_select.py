@@ -31,7 +31,7 @@ from jaxops._core.operation import (
 )
 from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats, radix_keys
-from jaxops._numerics.indexing import take
+from jaxops._numerics.indexing import count_entries_at_most, take
 from pallas_kernels.histogram.config import TritonConfig
 from pallas_kernels.sizes import is_static
 
@@ -43,6 +43,7 @@ _MAX_COMPARISON_COUNT = 1 << 25  # XLA may store one byte for each
 _BIN_COST = 4  # of zeroing, summing and searching one bin, in elements counted
 _PASS_COST = 20_000  # of one pass's fixed latency, in elements counted
 _SYMBOLIC_ROW_LENGTH = 1 << 16  # assumed when the shape is not known
+_MAX_SLOT_DIGIT_BITS = 4  # with very many slots, or a symbolic number
 
 
 class _Plan(NamedTuple):
@@ -53,6 +54,9 @@ class _Plan(NamedTuple):
 def _select_plan(
     key_bits: int, slot_count: int, row_count: int, row_length: int, max_bin_count: int
 ) -> _Plan:
+    if not is_static(slot_count):
+        mapper = DigitMapper(slot_count, _MAX_SLOT_DIGIT_BITS)
+        return _Plan(mapper, -(-key_bits // mapper.digit_bits))
     # The first pass has one prefix for all ranks, so it uses the slots as more bits of its digit.
     remaining_bits = max(1, key_bits - (slot_count.bit_length() - 1))
     plans = [
@@ -60,7 +64,11 @@ def _select_plan(
         for bits in range(1, _MAX_DIGIT_BITS + 1)
     ]
     # With very many slots, exceeding `max_bin_count` costs less than more passes would.
-    plans = [p for p in plans if p.mapper.bin_count <= max_bin_count or p.mapper.digit_bits <= 4]
+    plans = [
+        p
+        for p in plans
+        if p.mapper.bin_count <= max_bin_count or p.mapper.digit_bits <= _MAX_SLOT_DIGIT_BITS
+    ]
 
     def estimate_cost(plan: _Plan) -> int:
         row_cost = row_length + _BIN_COST * plan.mapper.bin_count
@@ -81,8 +89,9 @@ def _create_state(plan: _Plan, dtype: np.dtype, count_dtype: np.dtype, rank: int
     """The first slots partition all keys in order, so a rank may extend past slot 0."""
     (mapper, pass_count), key_dtype = plan, radix_keys.get_key_dtype(dtype)
     prefix_count = 1 << max(0, radix_keys.get_key_bits(dtype) - pass_count * mapper.digit_bits)
-    prefixes = np.minimum(np.arange(mapper.slot_count), prefix_count - 1)
-    table = np.append(prefixes, (pass_count - 1) * mapper.digit_bits).astype(key_dtype)
+    xp = np if is_static(mapper.slot_count) else jnp
+    prefixes = xp.minimum(xp.arange(mapper.slot_count), prefix_count - 1)
+    table = xp.append(prefixes, (pass_count - 1) * mapper.digit_bits).astype(key_dtype)
     outer_shape = (1,) * rank
     return _State(
         jnp.asarray(table.reshape(*outer_shape, -1)),
@@ -134,7 +143,13 @@ class _AppendDigit(Operation[_AppendOperands, _State]):
 
         find_slot = bin_mappers.bind_slots(xla.view_table(table), slot_count, 1 << digit_bits)
         flat_ranks = count_before(find_slot(prefixes)) + (ranks - skipped_counts)
-        bin_index = jnp.searchsorted(inclusive_sum[:-1], flat_ranks, "right", method=search_method)
+        bounds = inclusive_sum[:-1]
+        if is_static(bounds.size):
+            bin_index = jnp.searchsorted(bounds, flat_ranks, "right", method=search_method)
+        else:
+            bin_index = count_entries_at_most(
+                functools.partial(take, bounds), bounds.size, flat_ranks
+            )
         digits = (bin_index & (1 << digit_bits) - 1).astype(table.dtype)
         prefixes = take(table, bin_index >> digit_bits) << digit_bits | digits
         table = jnp.concatenate([bin_mappers.order_slots(prefixes), table[-1:] - digit_bits])

@@ -12,6 +12,7 @@ from jaxops._core import invalid_values
 from jaxops._core.operation import AxisSpec
 from jaxops._numerics import floats, radix_keys
 from jaxops._numerics.indexing import take
+from pallas_kernels.sizes import is_static
 
 # Measured on the CPU: XLA's fixed cost per sorted row dominates below this.
 _MAX_NETWORK_LENGTH = 4
@@ -19,7 +20,7 @@ _MAX_NETWORK_LENGTH = 4
 
 def _sort_rows(rows: Array) -> Array:
     length = rows.shape[-1]
-    if length > _MAX_NETWORK_LENGTH:
+    if not is_static(length) or length > _MAX_NETWORK_LENGTH:
         return lax.sort(rows, is_stable=False)
     columns = jnp.split(rows, length, axis=-1)
     for step in range(length):  # an odd-even transposition network
