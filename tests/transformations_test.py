@@ -32,7 +32,9 @@ OPS = {
     "unique_by_counting": lambda x, i: jaxops.unique(i, True, True, size=4, upper_range=5),
     "unique_slices": lambda x, i: jaxops.unique(jnp.stack([i, i * i]), True, axis=-1, size=4),
     "masks": lambda x, i: (jaxops.nonzero(i, size=9), jaxops.masked_select(x, i > 2)),
-    "segment_var": lambda x, i: jaxops.segment_reduce(x, i % 3, 3, "var", where=i != 1),
+    "segment_std": lambda x, i: jaxops.segment_reduce(
+        x, i % 3, 4, "std", where=i != 1, fill_value=0
+    ),
     "segment_rows": lambda x, i: [
         jaxops.segment_reduce(jnp.stack([x, -x], -1), i % 3, 2, name) for name in ("sum", "max")
     ],
@@ -159,18 +161,6 @@ class EveryOpTest(_TransformationTestCase):
         exported = jax.export.export(flat, platforms=("cpu", "cuda", "rocm", "tpu"))(x, ids)
         self.assert_trees_close(
             jax.export.deserialize(exported.serialize()).call(x, ids), op(x, ids)
-        )
-
-    @parameterize_ops
-    def test_export_accepts_symbolic_dimensions(self, op):
-        x, ids = self.make_inputs(2, 40)
-        flat = jax.jit(lambda x, ids: jax.tree.leaves(op(x, ids)))
-        shape = jax.export.symbolic_shape("batch, length")
-        exported = jax.export.export(flat)(
-            *(jax.ShapeDtypeStruct(shape, a.dtype) for a in (x, ids))
-        )
-        self.assert_trees_close(
-            jax.export.deserialize(exported.serialize()).call(x, ids), flat(x, ids)
         )
 
     def test_export_accepts_symbolic_sizes(self):

@@ -51,6 +51,7 @@ class _CompareFloats(Operation[tuple[Array, Array], _Outputs]):
     relation: sort_keys.Relation
 
     output_class = _Outputs
+    is_piecewise_constant = True
     runs_per_shard = False
 
     def get_output_types(self, operands: tuple[Array, Array]) -> OutputTypes:

@@ -33,6 +33,11 @@ class Target(NamedTuple):
         return self.platform == "cpu" and self.is_unpartitioned and self.has_static_shapes
 
     @property
+    def uses_symbolic_blocks(self) -> bool:
+        """Whether only symbolic dimensions rule out the CPU implementation."""
+        return self.platform == "cpu" and self.is_unpartitioned and not self.has_static_shapes
+
+    @property
     def flushes_subnormals(self) -> bool:
         return self.platform == "cpu"
 
@@ -82,6 +87,9 @@ class Operation[Operands, Outputs](abc.ABC):
     output_class: ClassVar[type]
     # False for operations composed of XLA ops that the partitioner handles well.
     runs_per_shard: ClassVar[bool] = True
+    # Whether the outputs are piecewise constant in every operand but `linear_operand`. If not, the
+    # caller gives the derivative with `jax.custom_jvp`; a tangent that reaches it is an error.
+    is_piecewise_constant: ClassVar[bool] = False
 
     @abc.abstractmethod
     def get_output_types(self, operands: Operands) -> OutputTypes:
@@ -97,7 +105,7 @@ class Operation[Operands, Outputs](abc.ABC):
 
     @property
     def linear_operand(self) -> str | None:
-        """The operand in which the only output is linear. No other operand has a gradient."""
+        """The operand in which the only output is linear."""
         return None
 
     def transpose(self, axes: AxisSpec, cotangent: Array, operands: Operands) -> Array:

@@ -120,6 +120,15 @@ def _compute_jvp(
     primals: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, call: _Call
 ) -> tuple[list[Array], Sequence[Array | ad.Zero]]:
     outputs, index = call.bind(*primals), call.linear_index
+    has_other_tangent = any(
+        i != index and not isinstance(x, ad.Zero) and x.dtype != jax.dtypes.float0
+        for i, x in enumerate(tangents)
+    )
+    if has_other_tangent and not call.operation.is_piecewise_constant:
+        raise NotImplementedError(
+            f"jaxops: {type(call.operation).__name__} has no derivative rule. "
+            "Apply `jax.lax.stop_gradient` to its input."
+        )
     if index is None or isinstance(tangent := tangents[index], ad.Zero):
         return outputs, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in outputs]
     return outputs, call.bind(*primals[:index], tangent, *primals[index + 1 :])

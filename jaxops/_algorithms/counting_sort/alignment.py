@@ -1,5 +1,7 @@
 """The jitted implementation of `align_groups`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,7 +9,7 @@ from jax import Array
 from jaxops._algorithms.compaction.operation import gather_values
 from jaxops._algorithms.counting_sort.operation import CountingSortOutputs
 from jaxops._core import invalid_values, sharding, tracing
-from jaxops._numerics.indexing import take
+from jaxops._numerics.indexing import count_entries_at_most, take
 from pallas_kernels.sizes import is_static
 
 
@@ -50,7 +52,8 @@ def align_to_blocks(
 
 def _find_groups(starts: Array, indices: Array) -> Array:
     """The last group that starts at or before each index, which skips the empty ones."""
-    if not is_static(starts.size):  # a binary search needs a static length
-        return (starts <= indices[..., None]).sum(-1, dtype=starts.dtype) - 1
-    counts = jnp.searchsorted(starts, indices, "right", method="scan_unrolled")
+    if is_static(starts.size):
+        counts = jnp.searchsorted(starts, indices, "right", method="scan_unrolled")
+    else:
+        counts = count_entries_at_most(functools.partial(take, starts), starts.size, indices)
     return counts.astype(starts.dtype) - 1

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._algorithms.histogram import cpu, feature_rows, subnormal_sums, xla
+from jaxops._algorithms.histogram import cpu, feature_rows, subnormal_sums, symbolic_blocks, xla
 from jaxops._algorithms.histogram.bin_mappers import BinMapper, ThresholdMapper, flatten_bin_indices
 from jaxops._core import dispatch, invalid_values
 from jaxops._core.operation import (
@@ -52,6 +52,7 @@ class Histogram(Operation[HistogramOperands, HistogramOutputs]):
     request: dispatch.ImplementationRequest
 
     output_class = HistogramOutputs
+    is_piecewise_constant = True
 
     @property
     def total_bin_count(self) -> int:
@@ -181,9 +182,13 @@ def build_problem(
     )
 
 
+def _keep_results(results: Array) -> Sequence[Array]:
+    return [results]
+
+
 def solve_problem(
     problem: HistogramProblem,
-    epilogue: cpu.Epilogue = lambda results: [results],
+    epilogue: cpu.Epilogue = _keep_results,
     *,
     target: Target,
     request: dispatch.ImplementationRequest,
@@ -196,11 +201,22 @@ def solve_problem(
             return epilogue(jnp.full(shape, problem.identity))
         if run is not None:
             return epilogue(run().reshape(shape))
-        if feature_rows.is_applicable(problem, target):
-            return feature_rows.compute_histogram(problem, epilogue, target)
-        if target.uses_cpu_implementation:
-            return cpu.compute_histogram(problem, epilogue)
-        return epilogue(xla.compute_histogram(problem))
+        if target.uses_symbolic_blocks:
+            outputs = symbolic_blocks.compute_histogram(
+                problem, epilogue, lambda block: _solve_with_xla(block, _keep_results, target)[0]
+            )
+            return [x.reshape(shape) for x in outputs]
+        return _solve_with_xla(problem, epilogue, target)
+
+
+def _solve_with_xla(
+    problem: HistogramProblem, epilogue: cpu.Epilogue, target: Target
+) -> Sequence[Array]:
+    if feature_rows.is_applicable(problem, target):
+        return feature_rows.compute_histogram(problem, epilogue, target)
+    if target.uses_cpu_implementation:
+        return cpu.compute_histogram(problem, epilogue)
+    return epilogue(xla.compute_histogram(problem))
 
 
 class Gathered(NamedTuple):
@@ -214,6 +230,7 @@ class GatherFromBins(Operation[HistogramOperands, Gathered]):
     histogram: Histogram
 
     output_class = Gathered
+    is_piecewise_constant = True
     linear_operand = "weights"
 
     def get_output_types(self, operands: HistogramOperands) -> OutputTypes:
