@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 
-from pallas_kernels.gpu_spec import GpuSpec
+from pallas_kernels.gpu_spec import MAX_MOSAIC_DEVICE_COUNT, GpuSpec
+from pallas_kernels.kernel import Kernel
 
 WARP_SIZE = 32
 WARPGROUP_SIZE = 128  # a block's thread count is a multiple of this
-MAX_THREADS_PER_BLOCK = 1024
 VECTOR_BYTES = 16  # the widest load or store of one thread
 SCRATCH_ALIGNMENT = 1024  # Mosaic aligns each shared-memory array to this many bytes
+# Of shared memory. A kernel has static bytes beside its scratch arrays, and the driver reserves
+# this many for each further block on an SM.
+_RESERVED_BYTES = 1024
 
 # jaxlib assembles every Mosaic kernel of a process for the architecture of the first. A kernel for
 # another architecture fails to assemble, or gets machine code that its GPU cannot load.
@@ -26,6 +29,8 @@ def get_unavailable_reason(gpu: GpuSpec) -> str | None:
     actual = "{}.{}".format(*gpu.compute_capability)
     if gpu.compute_capability < (8, 0):  # the first with `redux.sync` and merged shared atomics
         return f"it needs compute capability 8.0 or later, not {actual}"
+    if gpu.exceeds_mosaic_device_limit:
+        return f"Mosaic GPU runs only on the first {MAX_MOSAIC_DEVICE_COUNT} GPUs of a host"
     if _process_capability and _process_capability != gpu.compute_capability:
         reserved = "{}.{}".format(*_process_capability)
         return (
@@ -35,9 +40,17 @@ def get_unavailable_reason(gpu: GpuSpec) -> str | None:
     return None
 
 
-def get_max_threads_per_sm(gpu: GpuSpec) -> int:
-    """Returns the number of threads that can be resident on one SM."""
-    return 2048 if gpu.compute_capability in ((8, 0), (9, 0), (10, 0), (10, 3)) else 1536
+class BaseMosaicKernel[Problem, Result](Kernel[Problem, Result]):
+    name = "mosaic"
+
+    def get_unavailable_reason(self, gpu: GpuSpec) -> str | None:
+        return get_unavailable_reason(gpu)
+
+
+def get_max_scratch_bytes(gpu: GpuSpec, blocks_per_sm: int = 1) -> int:
+    """Returns the shared memory that the scratch arrays of each of `blocks_per_sm` may occupy."""
+    block_bytes = gpu.max_shared_memory_bytes // blocks_per_sm - _RESERVED_BYTES
+    return block_bytes - block_bytes % SCRATCH_ALIGNMENT
 
 
 def get_scratch_bytes(array_bytes: Iterable[int]) -> int:
