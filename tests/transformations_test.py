@@ -51,8 +51,6 @@ OPS = {
         jaxops.StreamingHistogram.empty(4, -1, 1).add(x).quantile([0.4, 0.6]).astype(np.float32)
     ),
 }
-# Their float outputs depend on `x` through bin edges, which are not differentiated.
-ZERO_GRADIENT_OPS = [OPS[name] for name in ("histogram", "histogramdd", "streaming")]
 parameterize_ops = parameterized.named_parameters(OPS.items())
 
 
@@ -125,9 +123,7 @@ class EveryOpTest(_TransformationTestCase):
 
         gradient, outputs = jax.jit(jax.grad(compute_loss, has_aux=True))(x)
         self.assert_trees_close(outputs, expected_outputs)
-        expected_gradient = np.zeros(x.shape)
-        if op not in ZERO_GRADIENT_OPS:
-            expected_gradient = _estimate_gradient(op, x, ids, cotangents)
+        expected_gradient = _estimate_gradient(op, x, ids, cotangents)
         np.testing.assert_allclose(gradient, expected_gradient, atol=0.02)
 
     @parameterize_ops

@@ -53,12 +53,16 @@ def take_rows(table: Array, index: Array) -> Array:
     return lax.gather(rows, index[..., None], numbers, sizes, mode="promise_in_bounds")
 
 
-def take_along_last_axis(x: Array, index: Array) -> Array:
-    """`x[..., index]`, row by row. An index that is out of bounds is clamped."""
+def take_along_last_axis(x: Array, index: Array, is_tangent: bool = False) -> Array:
+    """`x[..., index]`, row by row. An index that is out of bounds is clamped.
+
+    A JVP rule must set `is_tangent`, since JAX cannot transpose a gather of bit patterns.
+    """
     # `checkify` would report an index that only the gather clamps.
     index = jnp.clip(lax.broadcast_to_rank(index, x.ndim), 0, x.shape[-1] - 1)
-    is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
-    return _take_bit_patterns(x, index) if is_inexact else _take_in_bounds(x, index)
+    if is_tangent or not jnp.issubdtype(x.dtype, jnp.inexact):
+        return _take_in_bounds(x, index)
+    return _take_bit_patterns(x, index)
 
 
 def _take_in_bounds(x: Array, index: Array) -> Array:
