@@ -259,6 +259,18 @@ class CountingTest(_ShardingTestCase):
         np.testing.assert_allclose(actual[1], expected[1], rtol=1e-6, atol=1e-6)
 
     @parameterized.parameters("automatic", "explicit")
+    def test_64_bit_results_keep_their_width_with_x64_off(self, mode):
+        values, ids = 2**59 + np.arange(8) * 2**7, np.zeros(8, np.int32)
+
+        def compute_statistics(ids):
+            sums, variances = (jaxops.segment_reduce(values, ids, 1, r) for r in ("sum", "var"))
+            return sums, variances, jaxops.median(values % 2**20, where=ids == 0)
+
+        actual = jax.jit(compute_statistics)(*self.shard_arrays(make_mesh(mode), [ids], [P(AXES)]))
+        self.assertEqual([x.dtype for x in actual], [np.int64, np.float64, np.float64])
+        self.assertEqual([x.item() for x in actual], [sum(values.tolist()), 86_016, 448])
+
+    @parameterized.parameters("automatic", "explicit")
     def test_segment_features_stay_sharded(self, mode):
         mesh, (x, ids, _) = make_mesh(mode), self.make_inputs((8, 40))
         arrays = self.shard_arrays(mesh, (x, ids[:, 0]), (P(*AXES), P("a")))

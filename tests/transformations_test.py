@@ -79,16 +79,18 @@ def _contract(outputs, cotangents):
 
 
 def _estimate_gradient(op, x, ids, cotangents, step=2**-11):
-    """Returns central differences of `_contract` over the outputs of `op` for each row of `x`."""
+    """Returns finite differences of `_contract` over the outputs of `op` for each row of `x`."""
     jitted, gradient = jax.jit(op), np.zeros(x.shape)
     x, ids = jax.device_get((x, ids))
     for row, column in np.ndindex(x.shape):
         row_cotangents = [cotangent[row].astype(np.float64) for cotangent in cotangents]
-        for sign in (1, -1):
+        losses = []
+        for offset in (-step, 0, step):
             perturbed = x[row].copy()
-            perturbed[column] += sign * step
-            outputs = jax.device_get(jitted(perturbed, ids[row]))
-            gradient[row, column] += sign * _contract(outputs, row_cotangents) / (2 * step)
+            perturbed[column] += offset
+            losses.append(_contract(jax.device_get(jitted(perturbed, ids[row])), row_cotangents))
+        # On one side, an element may cross a bin's edge.
+        gradient[row, column] = min(np.diff(losses) / step, key=abs)
     return gradient
 
 

@@ -136,7 +136,8 @@ def map_automatic_axes(
     # XLA replaces the call with `partition_call`'s function, so this body only provides types.
     @custom_partitioning
     def call_placeholder(*operands: Array) -> list[Array]:
-        return [jnp.zeros(x.shape, x.dtype) for x in output_types]
+        with jax.enable_x64(True):  # an output may have 64 bits although x64 is off
+            return [jnp.zeros(x.shape, x.dtype) for x in output_types]
 
     rule = _build_sharding_rule(program.axes, input_types, output_types)
     call_placeholder.def_partition(partition=partition_call, **rule)
