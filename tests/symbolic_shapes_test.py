@@ -60,6 +60,11 @@ class SymbolicShapesTest(support.TestCase):
                 symbolic.memory_analysis().temp_size_in_bytes, limit + SCALAR_BYTES, shape
             )
 
+    def test_a_dimension_that_may_be_zero_is_accepted(self):
+        jitted = jax.jit(lambda x, i: (jaxops.median(x[1:]), jaxops.number_count(i[1:], 5)))
+        arrays = self.make_inputs((3, 4))
+        self.assert_arrays_equal(export_symbolically(jitted)(*arrays), jitted(*arrays))
+
     def test_a_symbolic_number_of_quantiles_has_a_gradient(self):
         gradient = jax.jit(jax.grad(lambda x, i: jaxops.quantile(x, (i[:, 0] + 1) / 7).sum()))
         arrays = self.make_inputs((5, 900))

@@ -47,6 +47,12 @@ def widen_to_float32(x: Array) -> Array:
     return x if x.dtype.itemsize >= 4 else widen_float(x, np.float32)
 
 
+def multiply_unfused(x: Array, y: Array | float) -> Array:
+    """`x * y`. The select keeps compilers from fusing it into a sum, which would round less."""
+    product = x * y
+    return jnp.where(product == product, product, x)
+
+
 def make_power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
     """`2**exponent`, which must be a normal number of `dtype`."""
     info = np.finfo(np.dtype(dtype))

@@ -202,10 +202,9 @@ def solve_problem(
         if run is not None:
             return epilogue(run().reshape(shape))
         if target.uses_symbolic_blocks:
-            outputs = symbolic_blocks.compute_histogram(
+            return symbolic_blocks.compute_histogram(
                 problem, epilogue, lambda block: _solve_with_xla(block, _keep_results, target)[0]
             )
-            return [x.reshape(shape) for x in outputs]
         return _solve_with_xla(problem, epilogue, target)
 
 

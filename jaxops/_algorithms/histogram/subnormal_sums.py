@@ -39,7 +39,9 @@ def split_subnormal_bins(problem: HistogramProblem, headroom_bits: int = 0) -> H
             indices, weights = mapper.map_tiles(tiles, use_fast_path)
             assert weights is not None
             is_scaled = _is_near_subnormal(weights, headroom_bits)
-            normal = weights * 2.0**-headroom_bits if headroom_bits else weights
+            normal = (
+                floats.multiply_unfused(weights, 2.0**-headroom_bits) if headroom_bits else weights
+            )
             is_offset = is_scaled | (indices == problem.bin_count)
             return (
                 jnp.where(is_offset, indices + problem.bin_count, indices),

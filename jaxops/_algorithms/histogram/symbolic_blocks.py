@@ -25,7 +25,6 @@ type _Origin = dict[int, Array]  # the start of a block, by axis
 def compute_histogram(
     problem: HistogramProblem, epilogue: Epilogue, solve_block: Callable[[HistogramProblem], Array]
 ) -> Sequence[Array]:
-    problem = problem.collapse_axes()
     block_shape = _select_block_shape(problem)
     block_results_shape = (*(block_shape[axis] for axis in problem.batch_axes), problem.bin_count)
     combine = {"sum": lax.add, "min": lax.min}[problem.reduction]

@@ -51,7 +51,7 @@ def compute_deviations(x: Array, center: Center) -> Array:
     if x.dtype.itemsize == 8 and not floats.is_float(x.dtype):
         assert mean is not None
         # Float64 holds each half exactly, so only a difference of over 53 bits is rounded.
-        result = ((x >> 32).astype(np.float64) * 2.0**32 - mean) + floats.to_float64(x & 2**32 - 1)
+        result = (floats.to_float64(x >> 32 << 32) - mean) + floats.to_float64(x & 2**32 - 1)
     else:
         result = floats.to_float64(x) if scale is None else _apply_scale(x, scale)
         result = result if mean is None else result - mean
@@ -63,9 +63,8 @@ def _apply_scale(x: Array, scale: Array) -> Array:
     info = np.finfo(np.float64)
     is_subnormal, ulps = floats.to_subnormal_ulps(x, np.float64)
     ulp_scale_bits = floats.to_bits(scale) + (info.minexp - info.nmant << info.nmant)
-    return jnp.where(
-        is_subnormal, ulps * floats.from_bits(jnp.maximum(ulp_scale_bits, 0)), x * scale
-    )
+    scale = jnp.where(is_subnormal, floats.from_bits(jnp.maximum(ulp_scale_bits, 0)), scale)
+    return floats.multiply_unfused(jnp.where(is_subnormal, ulps, x), scale)
 
 
 def _estimate_root_magnitude(x: Array) -> Array:

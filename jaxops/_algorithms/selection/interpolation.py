@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._algorithms.selection.position import Method, Position, multiply_unfused
+from jaxops._algorithms.selection.position import Method, Position
 from jaxops._core import tracing
 from jaxops._core.operation import AxisSpec, LoweringContext, Operation, OutputTypes
 from jaxops._core.primitive import apply_operation
@@ -102,7 +102,7 @@ def _interpolate_wide_integers(lower: Array, upper: Array, fraction: Array) -> t
 def _compute_lerp(lower: Array, upper: Array, fraction: Array) -> Array:
     """Steps from the nearer neighbour, as `np.quantile` does. Halfway it is `np.median`'s mean."""
     is_near_lower = fraction < 0.5
-    step = multiply_unfused(upper - lower, jnp.where(is_near_lower, fraction, fraction - 1))
+    step = floats.multiply_unfused(upper - lower, jnp.where(is_near_lower, fraction, fraction - 1))
     value = jnp.where(is_near_lower, lower, upper) + step
     return jnp.where(fraction == 0.5, (lower + upper) * 0.5, value)
 

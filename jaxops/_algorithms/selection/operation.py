@@ -73,7 +73,7 @@ def is_sorting_faster(
     """An array if the answer depends on a symbolic dimension."""
     shape = context.axes.get_shape(operands)
     row_length = math.prod(shape[axis] for axis in context.axes.reduction_axes)
-    if row_length == 0:
+    if jax.core.max_dim(row_length, 1) != row_length:  # the rows may be empty
         return False
     min_row_length, min_elements = (
         (_CPU_MIN_ROW_LENGTH, _CPU_MIN_ELEMENTS)

@@ -37,7 +37,7 @@ class Position(NamedTuple):
             q = floats.from_bits(words[..., 1] << 32 | words[..., 0])
         else:
             q = decimals.widen_as_decimal(self.q[..., 0])
-        return multiply_unfused(jnp.where(q > 0, jnp.minimum(q, 1), 0), self.last_rank)
+        return floats.multiply_unfused(jnp.where(q > 0, jnp.minimum(q, 1), 0), self.last_rank)
 
     def compute_interval(self) -> tuple[Array, Array]:
         """The rank of the lower neighbour, and the fraction of the way to the next element.
@@ -55,9 +55,3 @@ class Position(NamedTuple):
             return _ROUNDINGS[method](self.compute_index()).astype(self.element_count.dtype)
         lower, _ = self.compute_interval()
         return jnp.concatenate([lower, jnp.minimum(lower + 1, self.last_rank)], -1)
-
-
-def multiply_unfused(x: Array, y: Array) -> Array:
-    """`x * y`. The select keeps compilers from fusing it into a sum, which would round less."""
-    product = x * y
-    return jnp.where(product == product, product, x)

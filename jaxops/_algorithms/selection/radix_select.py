@@ -42,7 +42,8 @@ _MAX_UNROLLED_PASS_COUNT = 5
 _MAX_COMPARISON_COUNT = 1 << 25  # XLA may store one byte for each
 _BIN_COST = 4  # of zeroing, summing and searching one bin, in elements counted
 _PASS_COST = 20_000  # of one pass's fixed latency, in elements counted
-_SYMBOLIC_ROW_LENGTH = 1 << 16  # assumed when the shape is not known
+# Assumed for symbolic sizes. The rows of a batch may be short, and then must not have many bins.
+_SYMBOLIC_ROW_COUNT, _SYMBOLIC_ROW_LENGTH, _SYMBOLIC_BATCH_ROW_LENGTH = 1 << 10, 1 << 16, 1 << 11
 _MAX_SLOT_DIGIT_BITS = 4  # with very many slots, or a symbolic number
 
 
@@ -169,11 +170,13 @@ def select_by_radix(
     shape = axes.get_shape(operands)
     row_count = math.prod(shape[axis] for axis in axes.batch_axes)
     row_length = math.prod(shape[axis] for axis in axes.reduction_axes)
+    if not is_static(row_length):
+        row_length = _SYMBOLIC_ROW_LENGTH if row_count == 1 else _SYMBOLIC_BATCH_ROW_LENGTH
     plan = _select_plan(
         radix_keys.get_key_bits(x.dtype),
         get_rank_count(spec.method, q),
-        row_count if is_static(row_count) else 1,
-        row_length if is_static(row_length) else _SYMBOLIC_ROW_LENGTH,
+        row_count if is_static(row_count) else _SYMBOLIC_ROW_COUNT,
+        row_length,
         TritonConfig().max_bin_count if spec.request.name.startswith("triton") else _MAX_BIN_COUNT,
     )
     histogram = Histogram((plan.mapper,), spec.count_dtype, spec.request)
