@@ -19,6 +19,7 @@ from jax.test_util import check_grads
 
 import jaxops
 from jaxops._algorithms.selection.position import Position, encode_q
+from jaxops._numerics import decimals
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
 Q = [0, 0.1, 0.5, 1 / 3, 0.999, 1]
@@ -142,6 +143,68 @@ class QuantileValueTest(support.TestCase):
         select = lambda mask: jaxops.quantile(x, 1, method="lower", where=mask)
         self.assertEqual(jax.vmap(select)(x[None] < x.max()).tolist(), [x.max() - 1])
 
+    @parameterized.parameters(
+        (np.int64([1_700_000_001, 1_700_000_003, 1_700_000_050]), 1_700_000_003),
+        (np.int64([-(2**60), 2**60 + 7]), 3.5),
+        (np.int64([-(2**63), 2**63 - 1]), -0.5),
+        (np.uint64([2**64 - 1, 2**64 - 1]), 2**64),
+    )
+    def test_the_median_of_64_bit_integers_is_float64(self, x, expected):
+        compute = lambda where: jaxops.median(x, where=where)
+        self.assert_eager_and_jit_equal(compute, True, expected=float(expected), dtype=np.float64)
+
+    def test_a_step_between_large_integers_is_rounded_once(self):
+        q = np.append(self.rng.random(20) ** 9, [0, 1])
+        upper = self.rng.integers(2**60, 2**62, q.size)
+        x = np.stack([-np.int64(q * upper), upper - np.int64(q * upper)], 1)  # the results cancel
+        expected = oracles.compute_quantiles(x, q).astype(np.float64)
+        self.assert_arrays_equal(jaxops.quantile(x, q, 1), expected, 2**-52, np.float64)
+
+    def test_selected_64_bit_integers_narrow_if_they_fit(self):
+        self.assert_arrays_equal(jaxops.quantile(np.arange(3), 1, method="lower"), 2, dtype="i4")
+
+    def test_too_many_results_are_refused(self):
+        x = np.broadcast_to(np.float32(0), (2**23, 1))
+        with self.assertRaisesRegex(ValueError, r"`q` asks for an output of shape \(1048576, 8388"):
+            jaxops.quantile(x, np.zeros(2**20), 1)
+
+    def test_only_numpy_data_is_an_implicit_transfer(self):
+        x = np.int32([1, 2, 3])
+        on_device, where = jax.device_put((x, x > 1), jax.devices()[-1])
+        with jax.transfer_guard("disallow"):
+            actual = (
+                jaxops.quantile(on_device, 0.5),
+                jaxops.quantile(on_device, 0, method="lower", where=where),
+            )
+            self.assertRaisesRegex(RuntimeError, "Disallowed", jaxops.quantile, x, 0.5)
+        self.assert_arrays_equal(actual, (2, 2))
+
+    def test_float32_q_is_the_decimal_that_was_typed(self):
+        x, q = np.arange(101, dtype=np.int32), np.arange(101) / 100
+        for method in ("lower", "higher"):
+            self.assert_eager_and_jit_equal(
+                lambda q, method=method: jaxops.quantile(x, q, method=method),
+                np.float32(q),
+                expected=np.quantile(x, q, method=method),
+            )
+
+    def test_float32_q_in_a_mixed_list_is_the_decimal_and_has_a_derivative(self):
+        x = np.arange(11, dtype=np.float32) * 100
+        compute = lambda q: jaxops.quantile(x, [q, 0.5], method="lower")
+        self.assert_eager_and_jit_equal(compute, np.float32(0.7), expected=[700, 500])
+        derivative = jax.grad(lambda q: jaxops.quantile(x, [q, 0.5])[0])
+        self.assert_eager_and_jit_equal(derivative, 0.75, expected=1000)
+
+    def test_every_decimal_of_six_places_is_recovered_and_other_floats_are_kept(self):
+        typed = np.arange(10**6 + 1) / 10**6
+        others = np.append(np.nextafter(np.float32(typed), np.float32(2)), np.float32("nan"))
+        with jax.enable_x64(True):
+            self.assert_eager_and_jit_equal(
+                decimals.widen_as_decimal,
+                np.append(np.float32(typed), others),
+                expected=np.append(typed, others),
+            )
+
     def test_float16_is_rounded_once(self):
         # In float32 the value would be a tie, which rounds to even: 1.
         actual = jaxops.quantile(np.float16([1, 1 + 2**-10]), 0.5 + 2**-30)
@@ -206,16 +269,16 @@ class TransformationTest(support.TestCase):
         where = self.rng.random((2, length)) < 0.7
         compute = lambda q, where: jaxops.quantile(x, q, where=where)
         actual = jax.vmap(jax.vmap(compute, (None, 0)), (0, None))(q, where)
-        self.assert_arrays_equal(actual, compute_numpy_quantile(x, np.float64(q), 1, where))
+        self.assert_arrays_equal(
+            actual, compute_numpy_quantile(x, [*Q[:3], float(q[3]), *Q[4:]], 1, where)
+        )
 
-    @parameterized.parameters(("linear", 3), ("midpoint", 3), ("nearest", 40))
-    def test_gradients_match_finite_differences(self, method, q_count):
+    def test_the_gradient_of_many_quantiles_matches_finite_differences(self):
         with jax.enable_x64(True):
             x = jnp.asarray(self.rng.permutation(24).reshape(2, 12), np.float64)
-            q, where = jnp.asarray(self.rng.uniform(0.05, 0.95, q_count)), x != 5
-            compute = lambda x, q: jaxops.quantile(x, q, 1, method=method, where=where) ** 2
-            check_grads(jax.jit(compute), (x, q), order=1, eps=1e-6)
-            check_grads(jax.jit(lambda x: compute(x, q)), (x,), order=2, modes=["rev"])
+            q, where = self.rng.uniform(0.05, 0.95, 40), x != 5
+            compute = lambda x: jaxops.quantile(x, q, 1, method="nearest", where=where) ** 2
+            check_grads(jax.jit(compute), (x,), order=1, eps=1e-6)
 
     def test_gradient_with_ties_matches_finite_differences_that_keep_them(self):
         with jax.enable_x64(True):

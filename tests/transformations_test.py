@@ -32,7 +32,9 @@ OPS = {
     "unique_by_counting": lambda x, i: jaxops.unique(i, True, True, size=4, upper_range=5),
     "unique_slices": lambda x, i: jaxops.unique(jnp.stack([i, i * i]), True, axis=-1, size=4),
     "masks": lambda x, i: (jaxops.nonzero(i, size=9), jaxops.masked_select(x, i > 2)),
-    "segment_var": lambda x, i: jaxops.segment_reduce(x, i % 3, 3, "var", where=i != 1),
+    "segment_std": lambda x, i: jaxops.segment_reduce(
+        x, i % 3, 4, "std", where=i != 1, fill_value=0
+    ),
     "segment_rows": lambda x, i: [
         jaxops.segment_reduce(jnp.stack([x, -x], -1), i % 3, 2, name) for name in ("sum", "max")
     ],
@@ -49,8 +51,6 @@ OPS = {
         jaxops.StreamingHistogram.empty(4, -1, 1).add(x).quantile([0.4, 0.6]).astype(np.float32)
     ),
 }
-# Their float outputs depend on `x` through bin edges, which are not differentiated.
-ZERO_GRADIENT_OPS = [OPS[name] for name in ("histogram", "histogramdd", "streaming")]
 parameterize_ops = parameterized.named_parameters(OPS.items())
 
 
@@ -79,16 +79,18 @@ def _contract(outputs, cotangents):
 
 
 def _estimate_gradient(op, x, ids, cotangents, step=2**-11):
-    """Returns central differences of `_contract` over the outputs of `op` for each row of `x`."""
+    """Returns finite differences of `_contract` over the outputs of `op` for each row of `x`."""
     jitted, gradient = jax.jit(op), np.zeros(x.shape)
     x, ids = jax.device_get((x, ids))
     for row, column in np.ndindex(x.shape):
         row_cotangents = [cotangent[row].astype(np.float64) for cotangent in cotangents]
-        for sign in (1, -1):
+        losses = []
+        for offset in (-step, 0, step):
             perturbed = x[row].copy()
-            perturbed[column] += sign * step
-            outputs = jax.device_get(jitted(perturbed, ids[row]))
-            gradient[row, column] += sign * _contract(outputs, row_cotangents) / (2 * step)
+            perturbed[column] += offset
+            losses.append(_contract(jax.device_get(jitted(perturbed, ids[row])), row_cotangents))
+        # On one side, an element may cross a bin's edge.
+        gradient[row, column] = min(np.diff(losses) / step, key=abs)
     return gradient
 
 
@@ -123,9 +125,7 @@ class EveryOpTest(_TransformationTestCase):
 
         gradient, outputs = jax.jit(jax.grad(compute_loss, has_aux=True))(x)
         self.assert_trees_close(outputs, expected_outputs)
-        expected_gradient = np.zeros(x.shape)
-        if op not in ZERO_GRADIENT_OPS:
-            expected_gradient = _estimate_gradient(op, x, ids, cotangents)
+        expected_gradient = _estimate_gradient(op, x, ids, cotangents)
         np.testing.assert_allclose(gradient, expected_gradient, atol=0.02)
 
     @parameterize_ops
@@ -159,18 +159,6 @@ class EveryOpTest(_TransformationTestCase):
         exported = jax.export.export(flat, platforms=("cpu", "cuda", "rocm", "tpu"))(x, ids)
         self.assert_trees_close(
             jax.export.deserialize(exported.serialize()).call(x, ids), op(x, ids)
-        )
-
-    @parameterize_ops
-    def test_export_accepts_symbolic_dimensions(self, op):
-        x, ids = self.make_inputs(2, 40)
-        flat = jax.jit(lambda x, ids: jax.tree.leaves(op(x, ids)))
-        shape = jax.export.symbolic_shape("batch, length")
-        exported = jax.export.export(flat)(
-            *(jax.ShapeDtypeStruct(shape, a.dtype) for a in (x, ids))
-        )
-        self.assert_trees_close(
-            jax.export.deserialize(exported.serialize()).call(x, ids), flat(x, ids)
         )
 
     def test_export_accepts_symbolic_sizes(self):

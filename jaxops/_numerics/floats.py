@@ -21,6 +21,16 @@ def from_bits(word: Array) -> Array:
     return bitcast(word, np.dtype(f"f{word.dtype.itemsize}"))
 
 
+def to_words(x: Array) -> Array:
+    """The bits of floats of at least a byte, as unsigned integers. Other arrays are unchanged."""
+    is_convertible = is_float(x.dtype) and jnp.finfo(x.dtype).bits >= 8
+    return bitcast(x, np.dtype(f"u{x.dtype.itemsize}")) if is_convertible else x
+
+
+def from_words(words: Array, dtype: np.dtype) -> Array:
+    return words if words.dtype == dtype else bitcast(words, dtype)
+
+
 def widen_float(x: Array, dtype: DTypeLike) -> Array:
     """`x.astype(dtype)`, keeping any rounding that made `x`: on a GPU, XLA merges conversions."""
     if x.dtype == dtype or get_namespace(x) is np:
@@ -37,10 +47,21 @@ def widen_to_float32(x: Array) -> Array:
     return x if x.dtype.itemsize >= 4 else widen_float(x, np.float32)
 
 
+def multiply_unfused(x: Array, y: Array | float) -> Array:
+    """`x * y`. The select keeps compilers from fusing it into a sum, which would round less."""
+    product = x * y
+    return jnp.where(product == product, product, x)
+
+
 def make_power_of_two(exponent: Array, dtype: DTypeLike) -> Array:
     """`2**exponent`, which must be a normal number of `dtype`."""
     info = np.finfo(np.dtype(dtype))
     return from_bits(exponent.astype(f"i{info.dtype.itemsize}") + (info.maxexp - 1) << info.nmant)
+
+
+def get_exponent(x: Array) -> Array:
+    """`floor(log2(abs(x)))` of a normal float64."""
+    return (to_bits(abs(x)) >> 52) - 1023
 
 
 def to_subnormal_ulps(x: Array, dtype: DTypeLike) -> tuple[Array, Array]:
@@ -60,7 +81,9 @@ def from_subnormal_ulps(ulps: Array, dtype: np.dtype) -> Array:
 
 
 def to_float64(x: Array, exponent: int = 0) -> Array:
-    """`x * 2**exponent`. Needs x64."""
+    """`x * 2**exponent`. Integers and bools need `exponent` 0. Needs x64."""
+    if not is_float(x.dtype):
+        return x.astype(np.float64)
     x = widen_to_float32(x)
     info, wide = np.finfo(x.dtype), widen_float(x, np.float64)
     if x.dtype == np.float64 and not exponent:

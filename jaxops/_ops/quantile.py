@@ -1,5 +1,6 @@
 """Exact quantiles and medians."""
 
+import functools
 from collections.abc import Sequence
 from typing import cast, get_args
 
@@ -13,6 +14,7 @@ from jaxops._algorithms.selection.position import INTERPOLATING_METHODS, Method,
 from jaxops._algorithms.selection.quantile import QuantileSpec, compute_quantiles
 from jaxops._core import dispatch, invalid_values, padding, tracing, validation
 from jaxops._core.operation import AxisName
+from jaxops._numerics import decimals
 
 _METHODS = get_args(Method)
 _MAX_Q_COUNT = 2**20
@@ -39,12 +41,13 @@ def quantile(
 
     Args:
       x: Integers or floats, of any shape.
-      q: A number or a 1-d array, in [0, 1]. It may be traced.
+      q: A number or a 1-d array, in [0, 1]. It may be traced. A float32 stands for the decimal of
+        at most six places that rounds to it, if there is one.
       axis: The axes to reduce; by default, all.
       keepdims: Whether to keep the reduced axes, with length 1.
       method: For a quantile between two elements. `lower`, `higher` and `nearest` return one of
         them, in the dtype of `x`. `linear` and `midpoint` return the float dtype of `x`, or the
-        default float dtype for integers; float64 if they need 64 bits.
+        default float dtype for integers; float64 for 64-bit integers.
       where: A mask that broadcasts to `x`. `~jnp.isnan(x)` gives `np.nanquantile`.
       axis_name: A mapped axis to reduce too. `q` must be equal along it.
       implementation, name: As for `number_count`.
@@ -91,6 +94,7 @@ def median(
 
 def _validate_q(q: object) -> tuple[Array, bool]:
     """Returns `q`, encoded if it is concrete, and whether it has an axis."""
+    q = decimals.widen_list_items(q)
     q = validation.validate_array_like("quantile", "q", q, ("integer", "float"))
     if q.ndim > 1:
         raise ValueError(
@@ -100,13 +104,13 @@ def _validate_q(q: object) -> tuple[Array, bool]:
     validation.check_output_size("quantile", "q", q.shape, _MAX_Q_COUNT)
     if not tracing.is_concrete(q):
         return q, q.ndim == 1
-    values = np.asarray(q if isinstance(q, np.ndarray) else jax.device_get(q), np.float64)
+    values = decimals.widen_as_decimal(q if isinstance(q, np.ndarray) else jax.device_get(q))
     for value in values.ravel().tolist():
         if not 0 <= value <= 1:
             raise ValueError(
                 f"quantile: `q` must lie in [0, 1], got {value}. Divide a percentile by 100."
             )
-    return cast(Array, encode_q(values)), q.ndim == 1
+    return cast(Array, encode_q(np.asarray(values))), q.ndim == 1
 
 
 def _run_quantile(
@@ -129,15 +133,25 @@ def _run_quantile(
         validation.normalise_axis_name(axis_name),
     )
     keepdims = validation.validate_static_bool(op, "keepdims", keepdims)
-    if axis is None and not keepdims and (padded := padding.pad_reduction(op, x.shape, x, where)):
+    kept_axes = options.reduction_axes if keepdims else ()
+    batch_shape = tuple(n for a, n in enumerate(x.shape) if a not in options.reduction_axes)
+    if q is not None:
+        validation.check_output_size(op, "q", q.shape[:has_q_axis] + batch_shape)
+    if not batch_shape and (padded := padding.pad_reduction(op, x.shape, x, where)):
         (x, where), options = padded, options._replace(reduction_axes=(0,))
-    spec = QuantileSpec(options, method, has_q_axis, keepdims)
-    has_integer_result = (
-        method not in INTERPOLATING_METHODS and validation.get_kind(x.dtype) != "float"
+    is_float, interpolates = (
+        validation.get_kind(x.dtype) == "float",
+        method in INTERPOLATING_METHODS,
     )
-    if not has_integer_result or (where is None and 0 not in x.shape):
-        return compute_quantiles(spec, x, q, where).values
-    with tracing.eager_if_concrete(x, q, where, unless=axis_name is not None):
-        values, is_empty = compute_quantiles(spec, x, q, where)
+    float_dtype = x.dtype if is_float else tracing.get_float_for_integers(x.dtype)
+    spec = QuantileSpec(options, method, has_q_axis, kept_axes, float_dtype)
+    compute = functools.partial(compute_quantiles, spec)
+    with tracing.allow_parameter_transfers(x):
+        if interpolates and tracing.is_wide_integer(x.dtype):
+            return tracing.call_with_wide_results(compute, x, q, where).values
+        if is_float or interpolates or (where is None and 0 not in x.shape):
+            return compute(x, q, where).values
+        with tracing.eager_if_concrete(x, q, where, unless=axis_name is not None):
+            values, is_empty = compute(x, q, where)
     invalid_values.raise_if_concrete(is_empty, spec.empty_row_message)
     return values

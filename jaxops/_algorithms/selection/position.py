@@ -6,15 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._numerics import floats
+from jaxops._numerics import decimals, floats
 
 Method = Literal["linear", "lower", "higher", "nearest", "midpoint"]
 INTERPOLATING_METHODS = ("linear", "midpoint")
-_ROUNDINGS = {
-    "lower": (jnp.floor,),
-    "higher": (jnp.ceil,),
-    "nearest": (jnp.rint,),
-} | dict.fromkeys(INTERPOLATING_METHODS, (jnp.floor, jnp.ceil))
+_ROUNDINGS = {"lower": jnp.floor, "higher": jnp.ceil, "nearest": jnp.rint}
 
 
 def encode_q(q: np.ndarray) -> np.ndarray:
@@ -23,7 +19,7 @@ def encode_q(q: np.ndarray) -> np.ndarray:
 
 
 def get_rank_count(method: Method, q: Array) -> int:
-    return len(_ROUNDINGS[method]) * q.shape[-2]
+    return (2 if method in INTERPOLATING_METHODS else 1) * q.shape[-2]
 
 
 class Position(NamedTuple):
@@ -40,21 +36,22 @@ class Position(NamedTuple):
             words = self.q.astype(np.int64)
             q = floats.from_bits(words[..., 1] << 32 | words[..., 0])
         else:
-            q = convert_to_float64(self.q[..., 0])
-        return multiply_unfused(jnp.where(q > 0, jnp.minimum(q, 1), 0), self.last_rank)
+            q = decimals.widen_as_decimal(self.q[..., 0])
+        return floats.multiply_unfused(jnp.where(q > 0, jnp.minimum(q, 1), 0), self.last_rank)
+
+    def compute_interval(self) -> tuple[Array, Array]:
+        """The rank of the lower neighbour, and the fraction of the way to the next element.
+
+        An integer rank belongs to the interval above it, and the last rank to the last interval.
+        The derivative in `q` is that interval's.
+        """
+        index = self.compute_index()
+        lower = jnp.minimum(jnp.floor(index), jnp.maximum(self.last_rank - 1, 0))
+        return lower.astype(self.element_count.dtype), index - lower
 
     def compute_ranks(self, method: Method) -> Array:
         """For `INTERPOLATING_METHODS`, every lower neighbour's rank and then every upper one's."""
-        index = self.compute_index()
-        ranks = jnp.concatenate([round_index(index) for round_index in _ROUNDINGS[method]], -1)
-        return ranks.astype(self.element_count.dtype)
-
-
-def convert_to_float64(x: Array) -> Array:
-    return floats.to_float64(x) if floats.is_float(x.dtype) else x.astype(np.float64)
-
-
-def multiply_unfused(x: Array, y: Array) -> Array:
-    """`x * y`. The select keeps compilers from fusing it into a sum, which would round less."""
-    product = x * y
-    return jnp.where(product == product, product, x)
+        if method not in INTERPOLATING_METHODS:
+            return _ROUNDINGS[method](self.compute_index()).astype(self.element_count.dtype)
+        lower, _ = self.compute_interval()
+        return jnp.concatenate([lower, jnp.minimum(lower + 1, self.last_rank)], -1)
