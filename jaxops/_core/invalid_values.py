@@ -34,8 +34,10 @@ def report_invalid(is_invalid: Array, error_message: str) -> Array:
 
 
 def raise_if_concrete(is_invalid: Array | None, error_message: str) -> None:
+    if is_invalid is None or not tracing.is_concrete(is_invalid):
+        return
     with tracing.eager_if_concrete():
-        if is_invalid is not None and tracing.is_concrete(is_invalid) and is_invalid.any():
+        if jax.device_get(is_invalid.any()):  # explicit, so the transfer guard allows it
             raise ValueError(error_message)
 
 

@@ -29,6 +29,8 @@ def validate_count_arguments(
     reduction_axes = validation.validate_axes(op, axis, len(shape))
     kinds: tuple[validation.Kind, ...] = ("bool", "integer", "float")
     has_python_weight = isinstance(weights, float) and not isinstance(weights, np.generic)
+    if isinstance(weights, int):  # unlike an int64 array, it does not ask for 64-bit sums
+        weights = tracing.narrow_integers(np.asarray(weights))
     weights = validation.validate_broadcastable(op, weights_name, weights, kinds, shape)
     where = validation.validate_broadcastable(op, "where", where, ("bool",), shape)
     batch_shape = tuple(size for axis, size in enumerate(shape) if axis not in reduction_axes)

@@ -49,14 +49,14 @@ MUTATIONS = [
     ("pallas_kernels/counting_sort/mosaic.py", "rank < memory.load(smem.sizes, key)", "rank <= memory.load(smem.sizes, key)", "GroupByTestMosaic and capacity_drops"),
     ("pallas_kernels/counting_sort/mosaic.py", "lax.select(index < stop, key, np.int32(discard_key))", "key", "GroupByTestMosaic and each_group_count"),
     ("jaxops/_algorithms/selection/radix_select.py", 'flat_ranks, "right"', 'flat_ranks, "left"', "QuantileBackendTestXla"),
-    ("jaxops/_algorithms/selection/bin_mappers.py", "radix_keys.is_nan(x), np.int32", "False, np.int32", "QuantileBackendTestXla"),
-    ("jaxops/_algorithms/selection/position.py", "jnp.where(product == product, product, x)", "product", "QuantileValueTest and bit_for_bit"),
+    ("jaxops/_algorithms/selection/bin_mappers.py", "radix_keys.is_nan(x), _convert_index", "False, _convert_index", "QuantileBackendTestXla"),
+    ("jaxops/_numerics/floats.py", "jnp.where(product == product, product, x)", "product", "QuantileValueTest and bit_for_bit"),
     ("jaxops/_algorithms/unique/keys.py", "keys == negative_zero_key", "keys == 0", "zeros_and_nans_merge"),
     ("jaxops/_algorithms/unique/operation.py", "runs.flag_count - ~is_kept.all(-1)", "runs.flag_count", "complex_values_order"),
     ("jaxops/_algorithms/unique/sorting.py", "digits, reverse=True", "digits", "complex_values_order"),
     ("jaxops/_algorithms/compaction/cpu.py", "jnp.minimum(word_count, size)", "jnp.minimum(word_count, size // 32)", "long_masks"),
     ("jaxops/_algorithms/histogram/feature_rows.py", "(word << 1) - 1", "word - 1", "SegmentReduceTestXla and subnormals"),
-    ("jaxops/_algorithms/segments/reductions.py", "counts, mean, residual)", "counts, mean)", "variance_does_not_cancel"),
+    ("jaxops/_algorithms/segments/deviations.py", "else result - residual", "else result", "moments_of_64_bit_values and TestXla"),
 ]  # fmt: skip
 
 

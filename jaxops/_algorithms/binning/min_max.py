@@ -34,6 +34,7 @@ class _MinMax(Operation[_Operands, _Outputs]):
     column_index: int
 
     output_class = _Outputs
+    is_piecewise_constant = True  # integer keys; the caller differentiates the bounds
 
     def get_output_types(self, operands: _Operands) -> OutputTypes:
         return {"keys": jax.ShapeDtypeStruct((2,), sort_keys.get_key_dtype(operands.data.dtype))}

@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import max_dim, min_dim
 
 from jaxops._algorithms.compaction import xla
 from jaxops._core.operation import AxisSpec
 from jaxops._numerics.bitset import Bitset
 from jaxops._numerics.indexing import read_element, write_element
+from pallas_kernels.sizes import is_static
 
 _BLOCK_SIZE = 3 << 13  # elements of short rows per iteration, so that they stay in cache
+_MIN_LONG_ROW_LENGTH = _BLOCK_SIZE // 4
 # Row `byte` starts with the indices of that byte's set bits.
 _SET_BIT_INDICES = np.int32(np.argsort(~np.arange(256)[:, None] >> np.arange(8) & 1, stable=True))
 
@@ -24,13 +27,26 @@ def locate_flags(
     """As `xla.locate_flags`."""
     batch_shape, length = axes.get_shape((flags, mask)), flags.shape[-1]
     row_count = math.prod(batch_shape)
-    rows_per_step = min(row_count, max(1, _BLOCK_SIZE // max(length, size)))
-    is_long = rows_per_step == 1 and length > _BLOCK_SIZE // 4
+    rows_per_step = min_dim(row_count, max_dim(1, _BLOCK_SIZE // max_dim(length, size)))
+    rows = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (*batch_shape, length)).reshape(row_count, length),
+        (flags, mask),
+    )
+    locate = functools.partial(_locate_in_blocks, rows, size, dtype)
+    if is_static(rows_per_step, length):
+        outputs = locate(rows_per_step, rows_per_step == 1 and length > _MIN_LONG_ROW_LENGTH)
+    else:  # the condition is a constant once the shapes are known
+        is_long = (jnp.asarray(rows_per_step) == 1) & (jnp.asarray(length) > _MIN_LONG_ROW_LENGTH)
+        outputs = lax.cond(is_long, lambda: locate(1, True), lambda: locate(rows_per_step, False))
+    return [x.reshape(batch_shape + x.shape[1:]) for x in outputs]
+
+
+def _locate_in_blocks(
+    rows: tuple[Array, Array | None], size: int, dtype: np.dtype, rows_per_step: int, is_long: bool
+) -> list[Array]:
+    row_count, length = rows[0].shape
     select = _select_by_table if is_long else xla.select_by_scatter
     locate = functools.partial(xla.locate_in_row, select, size, dtype)
-    rows = jax.tree.map(
-        lambda x: jnp.broadcast_to(x, (*batch_shape, length)).reshape(-1, length), (flags, mask)
-    )
 
     def write_rows(step: Array, outputs: list[Array]) -> list[Array]:
         first_row = step * rows_per_step
@@ -45,8 +61,7 @@ def locate_flags(
         ]
 
     empty = [jnp.zeros((row_count, *shape), dtype) for shape in ((size,), (size,), (length,), ())]
-    outputs = lax.fori_loop(0, -(-row_count // rows_per_step), write_rows, empty)
-    return [x.reshape(batch_shape + x.shape[1:]) for x in outputs]
+    return lax.fori_loop(0, -(-row_count // rows_per_step), write_rows, empty)
 
 
 def _select_by_table(flags: Array, bits: Bitset, size: int, fill_index: int) -> Array:

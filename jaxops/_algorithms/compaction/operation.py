@@ -90,7 +90,8 @@ class Compaction(Operation[CompactionOperands, CompactionOutputs]):
             starts, *others = [jnp.zeros(batch_shape + x.shape, x.dtype) for x in types]
         else:
             flags = xla.compute_flags(self.predicate, operands.keys, operands.mask, context.target)
-            implementation = cpu if context.target.uses_cpu_implementation else xla
+            is_cpu = context.target.uses_cpu_implementation or context.target.uses_symbolic_blocks
+            implementation = cpu if is_cpu else xla
             starts, *others = implementation.locate_flags(
                 context.axes, flags, operands.mask, self.size, self.index_dtype
             )
@@ -106,13 +107,15 @@ class Compaction(Operation[CompactionOperands, CompactionOutputs]):
         )
 
 
-def gather_values(values: Array, indices: Array, fill_value: Array) -> Array:
+def gather_values(
+    values: Array, indices: Array, fill_value: Array, is_tangent: bool = False
+) -> Array:
     """`values[..., indices]`, with `fill_value` where an index is out of bounds."""
     length = values.shape[-1]
     if length == 0:
         return jnp.broadcast_to(fill_value, (*values.shape[:-1], indices.shape[-1]))
     is_in_bounds = (indices >= 0) & (indices < length)
-    return jnp.where(is_in_bounds, take_along_last_axis(values, indices), fill_value)
+    return jnp.where(is_in_bounds, take_along_last_axis(values, indices, is_tangent), fill_value)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -131,7 +134,9 @@ def _compute_compaction_jvp(
     if not jnp.issubdtype(outputs.values.dtype, jnp.inexact):
         return outputs, zeros
     values = tangent.keys if tangent.values is None else tangent.values
-    gathered = gather_values(values, outputs.indices, tangent.fill_value[..., None])
+    gathered = gather_values(
+        values, outputs.indices, tangent.fill_value[..., None], is_tangent=True
+    )
     return outputs, zeros._replace(values=gathered)
 
 

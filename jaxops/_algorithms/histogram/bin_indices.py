@@ -29,13 +29,16 @@ class _MapToBins(Operation[HistogramOperands, _Outputs]):
     index_dtype: np.dtype
 
     output_class = _Outputs
+    is_piecewise_constant = True
 
     def get_output_types(self, operands: HistogramOperands) -> OutputTypes:
         return {"indices": jax.ShapeDtypeStruct((), self.index_dtype)}
 
     def compute_outputs(self, context: LoweringContext, operands: HistogramOperands) -> _Outputs:
         problem = build_problem([self.mapper], context.axes, operands)
-        is_gather_slow = context.target.uses_cpu_implementation
+        is_gather_slow = (
+            context.target.uses_cpu_implementation or context.target.uses_symbolic_blocks
+        )
 
         def map_elements(use_fast_path: bool) -> Array:
             indices, _ = xla.map_block(problem, problem.arrays, use_fast_path, is_gather_slow)

@@ -36,6 +36,7 @@ class _EncodedValues(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _EncodeValues(Operation[tuple[Array], _EncodedValues]):
     output_class = _EncodedValues
+    is_piecewise_constant = True  # integer words; the caller differentiates their values
     runs_per_shard = False
 
     def get_output_types(self, operands: tuple[Array]) -> OutputTypes:

@@ -39,6 +39,7 @@ class UniqueBySorting(Operation[UniqueOperands, UniqueOutputs]):
     request: ImplementationRequest
 
     output_class = UniqueOutputs
+    is_piecewise_constant = True
 
     def get_output_types(self, operands: UniqueOperands) -> OutputTypes:
         x, per_value = operands.x, jax.ShapeDtypeStruct((self.size,), self.index_dtype)
