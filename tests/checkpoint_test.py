@@ -1,7 +1,9 @@
 """Checkpoints of `Tally` and `StreamingHistogram`, by the methods in docs/totals.md.
 
-jaxops 0.1.0 (commit 0b98be4) wrote the files in fixtures/format_1, once with x64 off and once with
-it on, through `np.savez` and Orbax. Their histograms hold 2^33 + 1 copies of `VALUES`.
+jaxops 0.1.0 (commit 0b98be4) wrote the files in fixtures/format_1 through `np.savez` and Orbax.
+jaxops 0.2.0 (commit a9f08dc) wrote those in fixtures/format_2, also through Equinox and Flax. Each
+was written once with x64 off and once with it on. Their histograms hold 2^33 + 1 copies of
+`VALUES`. Never regenerate them: they stand for the checkpoints that users have.
 """
 
 import collections
@@ -22,7 +24,7 @@ from absl.testing import absltest, parameterized
 import jaxops
 from jaxops import StreamingHistogram, Tally
 
-FIXTURES = support.ROOT / "tests" / "fixtures" / "format_1"
+FIXTURES = support.ROOT / "tests" / "fixtures"
 VALUES = np.float32([-5, 0.25, 0.5, 1.5, 2.5, 2.75, 99, np.nan])
 EDGES = [0, 10**9, 3 * 10**9, 5 * 10**9 + 1]
 
@@ -49,7 +51,7 @@ def save_with_orbax(path, state):
         checkpointer.save(path, state)
 
 
-def restore_with_orbax(path, template=None):
+def restore_with_orbax(path, template):
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:
         return checkpointer.restore(path, template)
 
@@ -85,10 +87,15 @@ LIBRARIES = {
 }
 
 
-def load_npz_fixture(x64):
-    """Returns the leaves as nested dicts, in the order of the format-1 pytrees."""
+def get_fixture_path(format_version, x64, name_template):
+    name = name_template.format(f"x64_{'on' if x64 else 'off'}")
+    return FIXTURES / f"format_{format_version}" / name
+
+
+def load_npz_fixture(x64, format_version=1):
+    """Returns the leaves as nested dicts, in the order of the saved pytrees."""
     state = collections.OrderedDict()
-    for key, leaf in np.load(FIXTURES / f"x64_{'on' if x64 else 'off'}.npz").items():
+    for key, leaf in np.load(get_fixture_path(format_version, x64, "{}.npz")).items():
         *parents, name = key.split("/")
         node = state
         for parent in parents:
@@ -98,8 +105,42 @@ def load_npz_fixture(x64):
 
 
 def load_orbax_fixture(x64):
-    with jax.enable_x64(True):
-        return restore_with_orbax(FIXTURES / f"orbax_x64_{'on' if x64 else 'off'}")
+    """Returns the leaves of format 1 as NumPy arrays, which need none of the saving devices."""
+    path = get_fixture_path(1, x64, "orbax_{}")
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        metadata = checkpointer.metadata(path).item_metadata.tree
+    return restore_with_orbax(path, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), metadata))
+
+
+def make_fixture_histograms(saved_with_x64):
+    """Returns each histogram of the fixtures as an empty one, with the totals of `VALUES` in it."""
+    empty = StreamingHistogram.empty
+    float_edges = np.array([0.1, 1, 2.6, np.inf], "f8" if saved_with_x64 else "f4")
+    integer_edges = [0, 1, 3, 5 * 10**9 if saved_with_x64 else 2**31 - 1]
+    return {
+        "equal_bins": (empty(3, 0.1, 3.1), [1, 2, 1, 2, 1, 1]),
+        "wide_bounds": (empty(2, -1, 2**62 + 1), [1, 6, 0, 0, 1]),
+        "float_edges": (empty(float_edges), [1, 2, 2, 2, 0, 1]),
+        "integer_edges": (empty(integer_edges), [1, 2, 3, 1, 0, 1]),
+        "bfloat16_edges": (empty(jnp.array([0, 1, 3], jnp.bfloat16)), [1, 2, 3, 1, 1]),
+        "logarithmic": (StreamingHistogram.logarithmic(0.5, 1, 8), [0, 1, 0, 2, 3, 0, 1, 1]),
+    }
+
+
+def make_fixture_template():
+    """Returns totals with the structure of the format-2 fixtures, but other bins."""
+    empty = StreamingHistogram.empty
+    return {
+        "tally": Tally.zeros(3),
+        "largest_tally": Tally.zeros(),
+        "flagged_tally": Tally.zeros(3),
+        "equal_bins": empty(3, 0, 1),
+        "wide_bounds": empty(2, 0, 1),
+        "float_edges": empty(range(4)),
+        "integer_edges": empty(range(4)),
+        "bfloat16_edges": empty(range(3)),
+        "logarithmic": empty(range(6)),
+    }
 
 
 class _CheckpointTestCase(support.TestCase):
@@ -109,8 +150,52 @@ class _CheckpointTestCase(support.TestCase):
         super().setUp()
         self.path = pathlib.Path(self.enterContext(tempfile.TemporaryDirectory()), "state.bin")
 
+    def assert_histogram_equal(self, histogram, original, expected_totals):
+        """Compares with `original`, which is empty, and the totals of one copy of `VALUES`."""
+        histogram = histogram.merge(original.add(VALUES))
+        self.assert_arrays_equal(histogram.edges, original.edges)
+        totals = histogram.below, histogram.counts, histogram.above, histogram.nans
+        actual = np.hstack([total.to_numpy() for total in totals])
+        self.assert_arrays_equal(actual, (2**33 + 2) * np.array(expected_totals))
+
+    def assert_fixture_is_whole(self, state, saved_with_x64, absent_names=()):
+        self.assert_arrays_equal(state["tally"].to_numpy(), [5 * (2**31 - 1), 5, 0])
+        self.assertEqual(state["largest_tally"].to_numpy(), 2**63 - 1)
+        self.assert_arrays_equal(state["flagged_tally"].to_array(), [5 * 2**31, np.nan, 1])
+        for name, case in make_fixture_histograms(saved_with_x64).items():
+            if name not in absent_names:
+                self.assert_histogram_equal(state[name], *case)
+
+
+def convert_state_dicts(state):
+    return {
+        name: (Tally if name.endswith("tally") else StreamingHistogram).from_state_dict(state_dict)
+        for name, state_dict in state.items()
+    }
+
 
 class Format2Test(_CheckpointTestCase):
+    @parameterized.product(
+        (
+            dict(library="orbax", name_template="orbax_{}"),
+            dict(library="equinox", name_template="{}.eqx"),
+            dict(library="flax", name_template="{}.msgpack"),
+            dict(library="numpy", name_template=None),
+        ),
+        saved_with_x64=[False, True],
+        x64=[False, True],
+    )
+    def test_fixtures_load_whole(self, library, name_template, saved_with_x64, x64):
+        with jax.enable_x64(x64):
+            if library == "numpy":
+                state = convert_state_dicts(load_npz_fixture(saved_with_x64, 2))
+            else:
+                path = get_fixture_path(2, saved_with_x64, name_template)
+                state = LIBRARIES[library][1](path, make_fixture_template())
+            self.assert_fixture_is_whole(state, saved_with_x64)
+            # The harmonic mean of the edges 1 and 3, which only a logarithmic histogram returns.
+            self.assert_arrays_equal(state["logarithmic"].quantile(0.5), 1.5, rtol=1e-6)
+
     @parameterized.product(
         library=list(LIBRARIES), saves_with_x64=[False, True], flips_x64=[False, True]
     )
@@ -143,39 +228,15 @@ class Format2Test(_CheckpointTestCase):
 
 
 class Format1Test(_CheckpointTestCase):
-    def assert_histogram_equal(self, state_dict, original, expected_totals):
-        """Compares with `original`, which is empty, and the totals of one copy of `VALUES`."""
-        histogram = StreamingHistogram.from_state_dict(state_dict).merge(original.add(VALUES))
-        self.assert_arrays_equal(histogram.edges, original.edges)
-        totals = histogram.below, histogram.counts, histogram.above, histogram.nans
-        actual = np.hstack([total.to_numpy() for total in totals])
-        self.assert_arrays_equal(actual, (2**33 + 2) * np.array(expected_totals))
-
     @parameterized.product(
         load=[load_npz_fixture, load_orbax_fixture], saved_with_x64=[False, True], x64=[False, True]
     )
     def test_fixtures_load_whole(self, load, saved_with_x64, x64):
-        state, empty = load(saved_with_x64), StreamingHistogram.empty
-        float_edges = np.array([0.1, 1, 2.6, np.inf], "f8" if saved_with_x64 else "f4")
-        integer_edges = [0, 1, 3, 5 * 10**9 if saved_with_x64 else 2**31 - 1]
+        # Format 1 has no logarithmic bins, and NumPy has no bfloat16.
+        absent_names = ["logarithmic"] + ["bfloat16_edges"] * (load is load_npz_fixture)
         with jax.enable_x64(x64):
-            tally, largest, flagged = (
-                Tally.from_state_dict(state.pop(name))
-                for name in ("tally", "largest_tally", "flagged_tally")
-            )
-            self.assert_arrays_equal(tally.to_numpy(), [5 * (2**31 - 1), 5, 0])
-            self.assertEqual(largest.to_numpy(), 2**63 - 1)
-            self.assert_arrays_equal(flagged.to_array(), [5 * 2**31, np.nan, 1])
-            cases = {
-                "equal_bins": (empty(3, 0.1, 3.1), [1, 2, 1, 2, 1, 1]),
-                "wide_bounds": (empty(2, -1, 2**62 + 1), [1, 6, 0, 0, 1]),
-                "float_edges": (empty(float_edges), [1, 2, 2, 2, 0, 1]),
-                "integer_edges": (empty(integer_edges), [1, 2, 3, 1, 0, 1]),
-                "bfloat16_edges": (empty(jnp.array([0, 1, 3], jnp.bfloat16)), [1, 2, 3, 1, 1]),
-            }
-            self.assertLen(state, 4 if load is load_npz_fixture else 5)  # NumPy has no bfloat16
-            for name, state_dict in state.items():
-                self.assert_histogram_equal(state_dict, *cases[name])
+            state = convert_state_dicts(load(saved_with_x64))
+            self.assert_fixture_is_whole(state, saved_with_x64, absent_names)
 
     @parameterized.parameters(np.int32, np.int64, np.uint64, list)
     def test_words_may_have_any_integer_dtype(self, dtype):
@@ -184,7 +245,8 @@ class Format1Test(_CheckpointTestCase):
         tally = Tally.from_state_dict(state["largest_tally"])
         self.assertEqual(tally.to_numpy(), 2**63 - 1)
         original = StreamingHistogram.empty(2, -1, 2**62 + 1)
-        self.assert_histogram_equal(state["wide_bounds"], original, [1, 6, 0, 0, 1])
+        histogram = StreamingHistogram.from_state_dict(state["wide_bounds"])
+        self.assert_histogram_equal(histogram, original, [1, 6, 0, 0, 1])
 
     def test_flagged_histogram_with_invalid_edges_stays_flagged(self):
         state_dict = load_npz_fixture(False)["float_edges"] | {"given_edges": np.full(4, np.nan)}
@@ -194,15 +256,17 @@ class Format1Test(_CheckpointTestCase):
 
     def test_the_manual_upgrades_an_orbax_checkpoint(self):
         fixture, new_path = load_orbax_fixture(True), self.path.with_name("new")
-        save_with_orbax(
-            self.path, {"confusion": fixture["tally"], "scores": fixture["integer_edges"]}
-        )
+        with jax.enable_x64(True):
+            old_state = {"confusion": fixture["tally"], "scores": fixture["integer_edges"]}
+            save_with_orbax(self.path, jax.device_put(old_state, jax.devices("cpu")[0]))
+        # Orbax records the devices that saved each array. Name one that this process lacks.
+        shardings = self.path / "_sharding"
+        self.assertIn("cpu:0", shardings.read_text())
+        shardings.write_text(shardings.read_text().replace("cpu:0", "cpu:99"))
         manual = (support.ROOT / "docs" / "totals.md").read_text()
         (program,) = re.findall(r"```python\n(.*?)```", manual, re.S)
-        exec(
-            program,
-            dict(jax=jax, jaxops=jaxops, orbax=orbax, old_path=self.path, new_path=new_path),
-        )
+        modules = dict(jax=jax, np=np, jaxops=jaxops, orbax=orbax)
+        exec(program, dict(modules, old_path=self.path, new_path=new_path))
         template = {"confusion": Tally.zeros(3), "scores": StreamingHistogram.empty(EDGES)}
         state = restore_with_orbax(new_path, template)
         self.assert_arrays_equal(state["confusion"].to_numpy(), [5 * (2**31 - 1), 5, 0])
@@ -214,7 +278,7 @@ class Format1Test(_CheckpointTestCase):
         original, totals = StreamingHistogram.empty(3, 0.1, 3.1), [1, 2, 1, 2, 1, 1]
         eqx.tree_serialise_leaves(self.path, leaves)
         restored = eqx.tree_deserialise_leaves(self.path, jax.tree.map(np.zeros_like, leaves))
-        self.assert_histogram_equal(restored, original, totals)
+        self.assert_histogram_equal(StreamingHistogram.from_state_dict(restored), original, totals)
 
 
 if __name__ == "__main__":
