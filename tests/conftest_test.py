@@ -1,0 +1,39 @@
+"""The selection that `--shard` makes."""
+
+import collections
+
+import pytest
+from absl.testing import absltest
+from conftest import MINOR_VERSIONS, select_shard
+
+Item = collections.namedtuple("Item", ["cls", "location", "nodeid"])
+
+
+def make_cases(method, case_names):
+    return [Item("Test", ("file", method), f"{method}_{name}") for name in case_names]
+
+
+class ShardTest(absltest.TestCase):
+    def test_every_method_runs_on_each_version_and_every_case_on_one(self):
+        methods = [
+            make_cases("test_triton_removal_is_detected", [""]),
+            make_cases("test_triton_kernel", "abc"),
+            make_cases("test_dtypes", "abcdef"),
+        ]
+        items = [case for cases in methods for case in cases]
+        shards = [select_shard(items, version) for version in MINOR_VERSIONS]
+        self.assertEqual(set.union(*shards), set(items))
+        for shard in shards:
+            self.assertTrue(all(shard.intersection(cases) for cases in methods))
+            self.assertLen(shard.intersection(methods[-1]), 3)
+
+    def test_every_triton_case_runs_on_the_version_that_has_triton(self):
+        cases = make_cases("test_kernel", ["xla", *(f"triton{i}" for i in range(5))])
+        self.assertContainsSubset(cases[1:], select_shard(cases, 11))
+
+    def test_a_version_without_a_shard_raises(self):
+        self.assertRaisesRegex(pytest.UsageError, "0.13", select_shard, [], 13)
+
+
+if __name__ == "__main__":
+    absltest.main()
