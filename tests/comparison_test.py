@@ -54,6 +54,17 @@ class ComparisonTest(support.TestCase):
             )
         self.assertEqual({a.dtype for a in actual}, {np.dtype(bool)})
 
+    @parameterized.product(dtype=[jnp.bfloat16, np.float64, np.int8], sign=[1, -1])
+    def test_an_integer_beyond_float64_is_compared_exactly(self, dtype, sign):
+        x, number = make_extreme_values(np.dtype(dtype)), sign * 10**400
+        # Python compares a float with an integer exactly.
+        values = x.astype(np.float64).tolist()
+        expected = tuple([relation(v, number) for v in values] for relation in RELATIONS.values())
+        mirrored = tuple([relation(number, v) for v in values] for relation in RELATIONS.values())
+        compare = lambda x: (compare_with_jaxops(x, number), compare_with_jaxops(number, x))
+        with support.enable_x64_for(dtype):
+            self.assert_eager_and_jit_equal(compare, x, expected=(expected, mirrored))
+
     def test_numpy_int64_is_narrowed(self):
         x, y = np.array([1, 2, 3, 4], np.int64), np.array([1, 3, 2, 4], np.int32)
         self.assert_eager_and_jit_equal(

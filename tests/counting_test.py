@@ -186,6 +186,10 @@ class BincountTest(support.TestCase):
         count_ids = lambda ids: jaxops.bincount(ids, minlength=1, length=2)
         self.assert_eager_and_jit_equal(count_ids, np.array([-1, 1, 2]), expected=[0, 1])
 
+    def test_number_count_takes_booleans(self):
+        count = lambda ids: jaxops.number_count(ids, 3)
+        self.assert_eager_and_jit_equal(count, np.array([True, False, True]), expected=[1, 2, 0])
+
     def test_booleans_count_as_ids(self):
         flags = np.array([True, False, True])
         self.assert_arrays_equal(jaxops.bincount(flags), [1, 2])

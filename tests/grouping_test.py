@@ -21,6 +21,16 @@ class GroupByTest(support.KernelRunTestCase):
             group_ids, ids, capacity, expected=oracles.group_ids(ids, groups, capacity)
         )
 
+    @parameterized.parameters(bool, np.uint8, np.int64)
+    def test_masked_ids_are_dropped_and_take_no_capacity(self, dtype):
+        ids, where = self.rng.integers(0, 3, (40, 2)).astype(dtype), self.rng.random((40, 1)) < 0.7
+        expected = oracles.group_ids(np.where(where, ids.astype(int), -1), 2, 9)
+        group_ids = lambda ids, where: self.group_by(ids, 2, capacity=9, where=where)
+        self.assert_eager_and_jit_equal(group_ids, ids, where, expected=expected)
+
+    def test_bools_are_the_ids_0_and_1(self):
+        self.assert_groups_match_oracle(self.rng.random(80) < 0.3, 2)
+
     @parameterized.parameters(0, 1, 2, 255, 256, 1024, 65_536)
     def test_each_group_count_matches_oracle(self, groups):
         ids = self.rng.integers(-1, groups + 2, (1501, 2))

@@ -39,6 +39,18 @@ class ImplementationsTest(support.KernelRunTestCase):
         )
         self.assert_arrays_equal(actual, expected)
 
+    @parameterized.parameters(((7, 2), 0), ((2, 7, 3), -2), ((7,), 0))
+    def test_a_mask_along_an_axis_selects_slices_as_compress_does(self, shape, axis):
+        x, mask = self.rng.standard_normal(shape, np.float32), np.arange(7) % 3 != 1
+        fill = np.float32(np.take(x, 0, axis) + 1)
+        expected = np.concatenate([np.compress(mask, x, axis), np.expand_dims(fill, axis)], axis)
+        select = functools.partial(
+            jaxops.masked_select, axis=axis, size=6, fill_value=fill, **self.implementation_kwargs
+        )
+        self.assert_eager_and_jit_equal(
+            select, x, mask, expected=(expected, [0, 2, 3, 5, 6, -1], 5)
+        )
+
     def test_concrete_input_sets_the_size_of_nonzero(self):
         x = self.rng.random((30, 41)) < 0.3
         self.assert_eager_and_jit_equal(
@@ -64,6 +76,11 @@ class MasksTest(support.TestCase):
         self.assert_arrays_equal(jaxops.nonzero(np.zeros((2, 0)), size=1), ([-1], [-1]))
         self.assert_arrays_equal(jaxops.masked_select(np.zeros(0), True, size=1), ([0], [-1], 0))
         self.assert_arrays_equal(jaxops.masked_select(np.int32(4), True), ([4], [0], 1))
+
+    def test_a_vector_mask_applies_to_the_last_axis_unless_axis_is_given(self):
+        x, mask = np.int32([[1, 2], [3, 4]]), np.array([False, True])
+        self.assert_arrays_equal(jaxops.masked_select(x, mask).values, [2, 4, 0, 0])
+        self.assert_arrays_equal(jaxops.masked_select(x, mask, axis=0).values, [[3, 4], [0, 0]])
 
     def test_concrete_64_bit_input_keeps_its_width(self):
         self.assert_arrays_equal(jaxops.nonzero(np.array([0, 1e-300, 0])), (np.int32([1]),))

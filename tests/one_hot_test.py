@@ -10,6 +10,11 @@ import jaxops
 
 
 class OneHotTest(support.TestCase):
+    def test_bools_are_the_ids_0_and_1(self):
+        ids, expected = np.array([True, False]), np.float32([[0, 1], [1, 0]])
+        self.assert_eager_and_jit_equal(lambda x: jaxops.one_hot(x, 2), ids, expected=expected)
+        self.assert_arrays_equal(jaxops.one_hot(ids), expected)
+
     @parameterized.product(
         depth=[10, np.int32(10), np.array(10, np.int32)], kwargs=[{}, {"dtype": np.float32}]
     )

@@ -18,6 +18,19 @@ class RunsTest(support.KernelRunTestCase):
     def run_length_encode(self, *arguments, **keywords):
         return jaxops.run_length_encode(*arguments, **self.implementation_kwargs | keywords)
 
+    @parameterized.parameters(None, 1)
+    def test_a_masked_element_or_slice_ends_a_run_and_joins_none(self, axis):
+        row, where = np.int32([4, 4, 4, 4, 7, 7]), np.array([1, 0, 1, 1, 1, 0], bool)
+        x = row if axis is None else np.stack([row * 0, row])
+        values = np.take(x, [0, 2, 4], -1)
+        expected = values, [0, -1, 1, 1, 2, -1], [1, 2, 1]
+        find = lambda x, where, size=3: self.unique_consecutive(
+            x, True, True, axis, size=size, where=where
+        )
+        self.assert_eager_and_jit_equal(find, x, where, expected=expected)
+        if self.checks_eager:
+            self.assert_arrays_equal(find(x, where, None), expected)
+
     @parameterized.parameters(
         (False, False, np.float32),
         (False, True, np.float64),
@@ -154,6 +167,17 @@ class RunLengthDecodeTest(support.TestCase):
         ]
         decode = lambda v, c: jaxops.run_length_decode(v, c, size=size, fill_value=9)
         self.assert_eager_and_jit_equal(decode, values, counts, expected=np.array(expected))
+
+    @parameterized.parameters(
+        ([7, 8], [[1, 2], [0, 1]], [[7, 8, 8], [8, 0, 0]]),
+        ([[7], [8]], [1, 2], [[7, 7, 7], [8, 8, 8]]),
+        (7, [1, 2], [7, 7, 7]),
+    )
+    def test_values_and_counts_broadcast_against_each_other(self, values, counts, expected):
+        values, counts = np.int32(values), np.int32(counts)
+        decode = lambda v, c: jaxops.run_length_decode(v, c, size=3)
+        self.assert_eager_and_jit_equal(decode, values, counts, expected=expected)
+        self.assert_arrays_equal(jaxops.run_length_decode(values, counts), expected)
 
     def test_decoding_inverts_encoding_and_infers_the_size(self):
         x = self.rng.integers(0, 2, (3, 100), np.int8)

@@ -77,6 +77,29 @@ class UniqueTest(support.TestCase):
         with support.enable_x64_for(dtype):
             self.assert_arrays_equal(find(x), tuple(map(np.stack, zip(*rows, strict=True))))
 
+    @parameterized.parameters(np.uint8, np.float32, np.uint64)
+    def test_a_mask_along_an_axis_drops_slices(self, dtype):
+        top = np.inf if dtype == np.float32 else np.iinfo(dtype).max
+        x = np.array([[top, 1, 0, top, 1], [top, 2, 0, top, 2]], dtype)
+        where = np.array([0, 1, 0, 1, 1], bool)
+        expected = np.array([[1, top, 0], [2, top, 0]], dtype), [1, 3, -1], [-1, 0, -1, 1, 0]
+        find = lambda x, where: jaxops.unique_all(x, axis=1, size=3, where=where)
+        with support.enable_x64_for(dtype):
+            self.assert_eager_and_jit_equal(find, x, where, expected=(*expected, [2, 1, 0], 2))
+
+    def test_a_concrete_mask_sets_the_size(self):
+        x, where = np.int32([[5, 3], [9, 3]]), np.array([[True], [False]])
+        self.assert_eager_and_jit_equal(
+            lambda: jaxops.unique(x, False, True, where=where),
+            expected=([3, 5], [[1, 0], [-1, -1]]),
+        )
+
+    @parameterized.parameters((1, [False], [-1, 0, -1]), (5, [False, True], [1, 0, 1]))
+    def test_bools_are_the_ids_0_and_1(self, upper_range, values, inverse):
+        find = lambda x: jaxops.unique_all(x, upper_range=upper_range)[:3:2]
+        x = np.array([True, False, True])
+        self.assert_eager_and_jit_equal(find, x, expected=(np.array(values), inverse))
+
     def test_subnormals_are_distinct_and_zeros_and_nans_merge(self):
         x = np.float32([np.nan, 2e-40, -0.0, 0, -np.nan, 1e-40, np.inf])
         self.assert_eager_and_jit_equal(
@@ -127,6 +150,11 @@ class UniqueTest(support.TestCase):
         (np.zeros(0, "f4"), dict(size=1), ([0], [-1], [], [0])),
         (np.zeros((0, 2), "f4"), dict(axis=0), (np.zeros((0, 2), "f4"), [], [], [])),
         (np.zeros((3, 0), "f4"), dict(axis=0), (np.zeros((1, 0), "f4"), [0], [0, 0, 0], [3])),
+        (
+            np.zeros((3, 0), "f4"),
+            dict(axis=0, where=np.arange(3) > 0),
+            (np.zeros((1, 0), "f4"), [1], [-1, 0, 0], [2]),
+        ),
         (np.int32([[2, 1, 2]]), dict(axis=1), ([[1, 2]], [1, 0], [1, 0, 1], [1, 2])),
     )
     def test_degenerate_shapes_are_accepted(self, x, kwargs, expected):

@@ -27,6 +27,14 @@ _NARROWED_PAIRS = ({"int32", "int64"}, {"uint32", "uint64"})
 
 
 def compare_with_number(relation: Relation, x: Array, number: int | float | complex) -> Array:
+    if validation.exceeds_float64(number) and validation.get_kind(x.dtype) in _INEXACT:
+        # Only an infinity lies beyond `number`, and no float equals it.
+        infinity = np.float32(math.inf if number.real > 0 else -math.inf)
+        if relation not in MIRRORED_RELATIONS:
+            return _compare_inexact(relation, x, np.float32(math.nan))
+        if relation(0, number):
+            return _compare_inexact(operator.lt if number.real > 0 else operator.gt, x, infinity)
+        return _compare_inexact(operator.eq, x, infinity)
     compare, scalars = _convert_number(x.dtype, number)
     return compare(relation, x, *scalars)
 
@@ -58,11 +66,7 @@ def _compare_with_pivot(relation: Relation, x: Array, pivot: Any, pivot_sign: An
 
 
 def compare_arrays(op: str, relation: Relation, x: Array, y: Array) -> Array:
-    if any(1 != a != b != 1 for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)):
-        raise ValueError(
-            f"{op}: `x` and `y` must broadcast, got shapes {x.shape} and {y.shape}. "
-            "Reshape them so that their trailing axes line up."
-        )
+    validation.broadcast_shapes(op, "`x` and `y`", x.shape, y.shape)
     x_kind, y_kind = validation.get_kind(x.dtype), validation.get_kind(y.dtype)
     if x.dtype == y.dtype and x_kind not in _INEXACT:
         return relation(x, y)

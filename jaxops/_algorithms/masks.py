@@ -8,6 +8,7 @@ from jaxops._algorithms.compaction.operation import (
     CompactionOperands,
     CompactionOutputs,
     compact_rows,
+    gather_slices,
 )
 from jaxops._algorithms.compaction.predicates import IsNonzero
 from jaxops._core import sharding, tracing
@@ -54,9 +55,17 @@ def find_nonzero(
     )
 
 
-@tracing.jit_implementation(0, 1)
+@tracing.jit_implementation(0, 1, 2)
 def select_values(
-    request: ImplementationRequest, size: int, x: Array, mask: Array, fill_value: Array
+    request: ImplementationRequest,
+    size: int,
+    axis: int | None,
+    x: Array,
+    mask: Array,
+    fill_value: Array,
 ) -> tuple[Array, Array, Array]:
-    outputs = _compact_flattened(request, size, mask, x, fill_value)
-    return outputs.values, outputs.indices, outputs.flag_count
+    if axis is None or x.ndim == 1:
+        outputs = _compact_flattened(request, size, mask, x, fill_value)
+        return outputs.values, outputs.indices, outputs.flag_count
+    outputs = _compact_flattened(request, size, jnp.broadcast_to(mask, (x.shape[axis],)))
+    return gather_slices(x, axis, outputs.indices, fill_value), outputs.indices, outputs.flag_count

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import math
+import reprlib
+import sys
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal, cast, get_args
 
@@ -28,13 +30,14 @@ ANY_KIND: tuple[Kind, ...] = get_args(Kind)
 _CATEGORIES = dict(
     zip(ANY_KIND, (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating), strict=True)
 )
+ID_KINDS: tuple[Kind, ...] = ("integer", "bool")
 _ENABLE_X64 = "set JAX_ENABLE_X64=1"
 
 type Axes = int | Sequence[int] | None
 
 
 class RangeError(ValueError, TypeError):
-    """A histogram's `min` is above its `max` or lacks one, or a bound is not finite."""
+    """A histogram's `min` is above its `max`, or a bound is missing or not finite."""
 
 
 @functools.cache
@@ -51,6 +54,18 @@ def get_integer_range(dtype: np.dtype) -> tuple[int, int]:
     return (0, 1) if dtype == np.bool_ else (int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max))
 
 
+class _ValueFormatter(reprlib.Repr):
+    def repr1(self, x: Any, level: int) -> str:
+        if len(shape := getattr(x, "shape", ())):
+            return f"an array of shape {shape}"
+        return super().repr1(x, level)
+
+
+def describe_value(value: object) -> str:
+    """A short `repr` for an error message. An array is described by its shape."""
+    return _ValueFormatter(maxlevel=2, maxother=60).repr(value)
+
+
 def validate_array(op: str, name: str, x: Any, kinds: Sequence[Kind] = ANY_KIND) -> Array:
     """Checks that `x` is an array of one of `kinds`. Returns it in native byte order."""
     if not isinstance(x, Array):
@@ -62,7 +77,7 @@ def validate_array(op: str, name: str, x: Any, kinds: Sequence[Kind] = ANY_KIND)
         if not isinstance(x, np.ndarray | np.generic):
             raise TypeError(
                 f"{op}: `{name}` must be a JAX or NumPy array, got {type(x).__name__}. "
-                "Convert it with `jnp.asarray`."
+                "Convert it with `np.asarray`, which keeps 64-bit values."
             )
     if get_kind(x.dtype) not in kinds:
         raise TypeError(
@@ -87,7 +102,7 @@ def validate_array_like(op: str, name: str, x: Any, kinds: Sequence[Kind]) -> Ar
             x = _convert_sequence(x)
         except ValueError:
             raise TypeError(
-                f"{op}: `{name}` must not be ragged, got {x}. Pass a flat list."
+                f"{op}: `{name}` must not be ragged, got {describe_value(x)}. Pass a flat list."
             ) from None
         if get_kind(x.dtype) == "float" and (
             rounded := [i for i in integers if float(i) != int(i)]
@@ -132,6 +147,41 @@ def validate_broadcastable(
     return x
 
 
+def broadcast_shapes(
+    op: str, names: str, shape: tuple[int, ...], other_shape: tuple[int, ...]
+) -> tuple[int, ...]:
+    """The shape to which the two arguments in `names` broadcast."""
+    try:
+        return jax.lax.broadcast_shapes(shape, other_shape)
+    except ValueError:
+        raise ValueError(
+            f"{op}: {names} must broadcast, got shapes {shape} and {other_shape}. "
+            "Reshape them so that their trailing axes line up."
+        ) from None
+
+
+def validate_slice_mask(
+    op: str, name: str, mask: object, shape: tuple[int, ...], axis: int | None
+) -> Array | None:
+    """Checks an optional mask of the elements of `shape`, or of its slices along `axis`."""
+    if mask is None or axis is None:
+        return validate_broadcastable(op, name, mask, ("bool",), shape)
+    mask = validate_array(op, name, np.asarray(mask) if isinstance(mask, int) else mask, ("bool",))
+    if mask.shape not in ((), (shape[axis],)):
+        raise ValueError(
+            f"{op}: with `axis`, `{name}` must have shape ({shape[axis]},), got shape "
+            f"{mask.shape}. Pass one entry per slice."
+        )
+    return mask
+
+
+def get_slice_layout(shape: tuple[int, ...], axis: int | None) -> tuple[int, tuple[int, ...]]:
+    """The number of slices along `axis`, and the shape of one. For None, a slice is an element."""
+    if axis is None:
+        return math.prod(shape), ()
+    return shape[axis], shape[:axis] + shape[axis + 1 :]
+
+
 def _check_static(op: str, name: str, value: object) -> None:
     if not is_concrete(value):
         raise TypeError(
@@ -154,7 +204,9 @@ def validate_static_int(op: str, name: str, value: Any) -> int:
         return int(jax.device_get(value))
     if isinstance(value, int) and not isinstance(value, bool):
         return int(value)
-    raise TypeError(f"{op}: `{name}` must be an integer, got {value!r}. Pass a Python integer.")
+    raise TypeError(
+        f"{op}: `{name}` must be an integer, got {describe_value(value)}. Pass a Python integer."
+    )
 
 
 def validate_size(
@@ -234,9 +286,9 @@ def validate_non_negative(op: str, name: str, x: Array) -> str | None:
     return None
 
 
-def check_concrete(op: str, name: str, x: object) -> None:
-    """Refuses a traced `x` where `name`, the output's size, was left to depend on the data."""
-    if not is_concrete(x):
+def check_concrete(op: str, name: str, *arrays: object) -> None:
+    """Refuses traced `arrays` where `name`, the output's size, was left to depend on them."""
+    if not all(map(is_concrete, arrays)):
         raise TypeError(
             f"{op}: `{name}` is needed for traced input, got None. "
             f"Pass `{name}=`, listed in `static_argnames` if it is an argument of `jax.jit`."
@@ -257,12 +309,22 @@ def validate_fill_value(op: str, value: Any, dtype: np.dtype, shape: tuple[int, 
         if not is_concrete(value):
             return value
     numbers = np.asarray(jax.device_get(value) if isinstance(value, Array) else value)
-    if get_kind(dtype) in ("bool", "integer"):
-        low, high = get_integer_range(dtype)
-        for number in set(numbers.ravel().tolist()):
-            if isinstance(number, complex) or not low <= number <= high or number % 1:
-                raise ValueError(
-                    f"{op}: `fill_value` must fit {dtype}, got {number}. "
-                    "Pass a value of that dtype."
-                )
+    for number in set(numbers.ravel().tolist()):
+        if not _can_convert(number, dtype):
+            raise ValueError(
+                f"{op}: `fill_value` must fit {dtype}, got {describe_value(number)}. "
+                "Pass a value of that dtype."
+            )
     return numbers.astype(dtype)
+
+
+def _can_convert(number: complex, dtype: np.dtype) -> bool:
+    if get_kind(dtype) not in ("bool", "integer"):
+        return not exceeds_float64(number)
+    low, high = get_integer_range(dtype)
+    return not isinstance(number, complex) and low <= number <= high and not number % 1
+
+
+def exceeds_float64(number: complex) -> bool:
+    """Whether `number` is a Python integer beyond the largest float64."""
+    return isinstance(number, int) and abs(number) > sys.float_info.max

@@ -22,8 +22,8 @@ _REAL: tuple[validation.Kind, ...] = ("integer", "float")
 def validate_bins(
     op: str, bins: Any, low: Any, high: Any, range_name: str = "`min` and `max`"
 ) -> tuple[BinSpec, BinArrays]:
-    """Validates a bin count with bounds, or edges. The range is automatic if both bounds are 0."""
-    lacks_max = high is None and low is not None
+    """Validates a bin count with bounds, or edges. Two Nones or two zeros mean automatic bounds."""
+    lacks_min, lacks_max = low is None and high is not None, high is None and low is not None
     low, high = _validate_bound(op, range_name, low), _validate_bound(op, range_name, high)
     is_traced = not (tracing.is_concrete(low) and tracing.is_concrete(high))
     if isinstance(bins, list | tuple | range) or getattr(bins, "ndim", 0) > 0:
@@ -39,11 +39,17 @@ def validate_bins(
         raise RangeError(
             f"{op}: {range_name} must include an upper bound, got {low} and None. Pass `max` too."
         )
-    may_be_automatic = not any(tracing.is_concrete(x) and x for x in (low, high))
+    if lacks_min and not is_traced and high <= 0:
+        raise RangeError(
+            f"{op}: {range_name} must include a lower bound unless `max` is positive, got None "
+            f"and {high}. Pass `min` too: it defaults to 0."
+        )
+    may_be_automatic = not (lacks_min or any(tracing.is_concrete(x) and x for x in (low, high)))
     if is_traced:
+        disorder = "`max <= 0` without `min`" if lacks_min else "`min > max`"
         message = (
             f"{op}: {range_name} must be finite and in order, got an infinity, a NaN or "
-            "`min > max`. Check how the bounds are computed."
+            f"{disorder}. Check how the bounds are computed."
         )
         bounds = (
             _encode_bound(op, range_name, x) if tracing.is_concrete(x) else x for x in (low, high)
@@ -65,7 +71,7 @@ def _validate_bound(op: str, name: str, x: Any) -> Any:
     is_array = isinstance(x, Array | np.ndarray | np.generic)
     if not is_array or x.ndim or validation.get_kind(x.dtype) not in _REAL:
         raise TypeError(
-            f"{op}: {name} must be real scalars, got {x!r}. "
+            f"{op}: {name} must be real scalars, got {validation.describe_value(x)}. "
             "Pass numbers, and use `jax.vmap` for a range per row."
         )
     return jax.device_get(x).item() if tracing.is_concrete(x) else x

@@ -28,7 +28,8 @@ def less_than(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> Array:
     """Elementwise `x < y`, broadcast, with IEEE rules for NaN and no tolerance.
 
     Two float dtypes promote. Arrays of different integer dtypes, or an integer or bool array and
-    an array of another kind, are a `TypeError`. A Python scalar gives NumPy's answer.
+    an array of another kind, are a `TypeError`. A Python scalar gives NumPy's answer, and an
+    integer beyond the range of float64 is compared exactly.
 
     Examples:
       >>> jaxops.less_than(jnp.array([100], jnp.uint8), 300)

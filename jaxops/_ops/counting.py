@@ -26,7 +26,7 @@ def number_count(
     """Counts how often each id in `[0, upper_range)` occurs. Other ids, such as -1, are ignored.
 
     Args:
-      numbers: Integer ids, of any shape.
+      numbers: Integer or boolean ids, of any shape.
       upper_range: The number of bins. Static.
       weights: Summed in place of 1; broadcasts to the input. Float weights give at least float32
         and are differentiable. Integer and bool weights give the default integer dtype.
@@ -47,7 +47,7 @@ def number_count(
       [[2, 0], [1, 1]]
     """
     op = "number_count"
-    numbers = validation.validate_array(op, "numbers", numbers, ("integer",))
+    numbers = validation.validate_array(op, "numbers", numbers, validation.ID_KINDS)
     sizes = (validation.validate_size(op, "upper_range", upper_range),)
     keywords = (weights, where, axis, axis_name, implementation)
     arguments = validate_count_arguments(
@@ -89,7 +89,7 @@ def bincount(
       Array([0. , 2.5], dtype=float32)
     """
     op = "bincount"
-    x = validation.validate_array(op, "x", x, ("integer", "bool"))
+    x = validation.validate_array(op, "x", x, validation.ID_KINDS)
     minlength = validation.validate_size(op, "minlength", minlength)
     keywords = (weights, where, axis, axis_name, implementation)
     if length is None:
@@ -109,8 +109,7 @@ def bincount(
 
 def _infer_length(x: Array, where: ArrayLike | None) -> int:
     where = validation.validate_broadcastable("bincount", "where", where, ("bool",), x.shape)
-    for argument in (x, where):
-        validation.check_concrete("bincount", "length", argument)
+    validation.check_concrete("bincount", "length", x, where)
     low, high = get_id_range(x, where)
     if low < 0:
         raise ValueError(
@@ -159,11 +158,11 @@ def joint_count(
             f"{op}: `ids` and `sizes` must have the same, positive length, got {len(ids)} and "
             f"{len(sizes)}. Pass one size for each array."
         )
-    arrays = [validation.validate_array(op, "ids", x, ("integer", "bool")) for x in ids]
+    arrays = [validation.validate_array(op, "ids", x, validation.ID_KINDS) for x in ids]
     shapes = [x.shape for x in arrays]
     if len(set(shapes)) > 1:
         raise ValueError(
-            f"{op}: `ids` must all have one shape, got {shapes}. Use `jnp.broadcast_arrays`."
+            f"{op}: `ids` must all have one shape, got {shapes}. Broadcast them first."
         )
     sizes = tuple(validation.validate_size(op, "sizes", size) for size in sizes)
     keywords = (weights, where, axis, axis_name, implementation)

@@ -36,17 +36,20 @@ def group_by(
     num_groups: int,
     *,
     capacity: ArrayLike | Sequence[int] | None = None,
+    where: ArrayLike | None = None,
     implementation: str | None = None,
     name: str | None = None,
 ) -> Groups:
     """Sorts the flattened ids stably, dropping those out of range or beyond a group's capacity.
 
     Args:
-      ids: Integer ids, of any shape.
+      ids: Integer or boolean ids, of any shape.
       num_groups: The number of groups. Static.
       capacity: The maximum size of a group: one integer, or one per group. It may be traced.
         Earlier elements win, so for `[tokens, k]` ids, pass `ids.T` to make every first choice win
         over every second choice.
+      where: A boolean mask that broadcasts to `ids`. A masked element is dropped, and takes none of
+        its group's capacity.
       implementation: "auto", "xla" or "mosaic". The default is `JAXOPS_IMPLEMENTATION`, or "auto".
       name: A `jax.named_scope` for profiles and HLO.
 
@@ -60,16 +63,17 @@ def group_by(
       ([1, 0, 2, 3, 4], [1, 2], [0, 0, 1, -1, -1])
     """
     op = "group_by"
-    ids = validation.validate_array(op, "ids", ids, ("integer",))
+    ids = validation.validate_array(op, "ids", ids, validation.ID_KINDS)
     num_groups = validation.validate_size(op, "num_groups", num_groups)
     validation.check_count_fits_dtype(op, "ids", ids.size, tracing.get_default_int())
+    where = validation.validate_broadcastable(op, "where", where, ("bool",), ids.shape)
     error_message = None
     if capacity is not None:
         capacity = _validate_capacity(capacity, num_groups)
         error_message = validation.validate_non_negative(op, "capacity", capacity)
     request = dispatch.create_request(op, implementation)
     with tracing.name_scope(name):
-        return Groups(*group_ids(request, num_groups, error_message, ids, capacity))
+        return Groups(*group_ids(request, num_groups, error_message, ids, capacity, where))
 
 
 def _validate_capacity(capacity: Any, num_groups: int) -> Array:

@@ -45,15 +45,17 @@ def histogram(
       bins: A static number of equal bins, or a 1-d array of non-decreasing edges.
       min, max: The range; they may be traced. If both are omitted or both are 0, it is the range of
         the finite, unmasked data: one for the whole input, whatever `axis` is. Other equal bounds
-        are widened by 0.5 each way. `max` alone means `(0, max)`.
-      density: Whether to scale each histogram so that it integrates to 1.
+        are widened by 0.5 each way. `max` alone means `(0, max)`, and must be positive.
+      density: Whether to scale each histogram so that it integrates to 1. A density is
+        differentiable through its edges: see `histogram_bin_edges`.
       weights, where, axis, axis_name, implementation, name: As for `number_count`.
 
     Returns:
       The counts, `[..., bins]`.
 
     Raises:
-      RangeError: If `min > max`, one is not finite, or `min` is given without `max`.
+      RangeError: If `min > max`, one is not finite, `min` is given without `max`, or a `max` that
+        is not positive is given without `min`.
 
     Examples:
       >>> jaxops.histogram(jnp.array([0.1, 0.5, 0.6, 1.0, jnp.nan]), bins=2, min=0, max=1)
@@ -89,7 +91,8 @@ def histogram_bin_edges(
     """The edges that `histogram` uses for the same arguments.
 
     For float32 and float64 input they are NumPy's, bit for bit. Narrower floats get float32
-    edges, and integers float64. Explicit edges are returned as given.
+    edges, and integers float64. Explicit edges are returned as given. The result is differentiable
+    in `min`, `max` and explicit edges, and with an automatic range in the extremes of `input`.
 
     Examples:
       >>> jaxops.histogram_bin_edges(jnp.array([1.0, 3.0, jnp.inf]), bins=4)
@@ -226,5 +229,5 @@ def _split_ranges(ranges: Any, column_count: int) -> list[Any]:
         return [(None, None) if pair is None else pair for pair in ranges]
     raise ValueError(
         f"histogramdd: `ranges` must be {column_count} pairs or {2 * column_count} bounds, "
-        f"got {ranges}. Pass (min, max) or None for each column."
+        f"got {validation.describe_value(ranges)}. Pass (min, max) or None for each column."
     )

@@ -15,8 +15,8 @@ from jaxops._core import dispatch, tracing, validation
 class Selection(NamedTuple):
     """The result of `masked_select`."""
 
-    values: Array  # [size]
-    indices: Array  # [size]: into the flattened input, padded with -1
+    values: Array  # [size]; with `axis`, the input's shape with `size` along that axis
+    indices: Array  # [size]: into the flattened input or along `axis`, padded with -1
     num_selected: Array  # the true number, even if it exceeds `size`
 
 
@@ -51,7 +51,7 @@ def nonzero(
     op, dtype = "nonzero", tracing.get_default_int()
     x = validation.validate_array(op, "x", x)
     if x.ndim == 0:
-        raise ValueError(f"{op}: `x` must have an axis, got shape (). Use `jnp.atleast_1d`.")
+        raise ValueError(f"{op}: `x` must have an axis, got shape (). Pass `x[None]`.")
     validation.check_count_fits_dtype(op, "x", x.size, dtype)
     fills = fill_value if isinstance(fill_value, tuple | list) else [fill_value] * x.ndim
     if len(fills) != x.ndim:
@@ -79,18 +79,23 @@ def masked_select(
     x: ArrayLike,
     mask: ArrayLike,
     *,
+    axis: int | None = None,
     size: int | None = None,
     fill_value: ArrayLike = 0,
     implementation: str | None = None,
     name: str | None = None,
 ) -> Selection:
-    """Computes `x[mask]` with a static size. The values are differentiable in `x`.
+    """Selects the elements or slices where `mask` is true. They are differentiable in `x`.
+
+    Without `axis` the mask broadcasts, as in PyTorch, so a 1-d mask applies along the last axis.
+    For the rows that `x[mask]` takes with a 1-d mask, pass `axis=0`.
 
     Args:
       x: An array of any dtype.
-      mask: A boolean mask that broadcasts to `x`.
-      size: How many elements to return; static. The default, `x.size`, keeps them all.
-      fill_value: The value of padding.
+      mask: A boolean mask that broadcasts to `x`; or with `axis`, has one entry per slice.
+      axis: The axis along which whole slices are selected, as by `np.compress`. None flattens `x`.
+      size: How many elements or slices to return; static. The default keeps them all.
+      fill_value: The value of padding; broadcasts to a slice.
       implementation, name: As for `run_length_encode`.
 
     Returns:
@@ -100,15 +105,19 @@ def masked_select(
       >>> x = jnp.array([[3, -1], [-4, 5]])
       >>> [a.tolist() for a in jaxops.masked_select(x, x > 0, size=3)]
       [[3, 5, 0], [0, 3, -1], 2]
+      >>> jaxops.masked_select(x, jnp.array([False, True]), axis=0).values.tolist()
+      [[-4, 5], [0, 0]]
     """
     op = "masked_select"
     x = validation.validate_array(op, "x", x)
-    validation.check_count_fits_dtype(op, "x", x.size, tracing.get_default_int())
-    valid_mask = validation.validate_broadcastable(op, "mask", mask, ("bool",), x.shape)
+    axis = None if axis is None else validation.validate_axis(op, axis, x.ndim)
+    length, slice_shape = validation.get_slice_layout(x.shape, axis)
+    validation.check_count_fits_dtype(op, "x", length, tracing.get_default_int())
+    valid_mask = validation.validate_slice_mask(op, "mask", mask, x.shape, axis)
     if valid_mask is None:
         raise TypeError(f"{op}: `mask` must be a boolean array, got None. Pass `True` to keep all.")
-    size = x.size if size is None else validation.validate_output_length(op, size, ())
-    fill_value = validation.validate_fill_value(op, fill_value, x.dtype, ())
+    size = length if size is None else validation.validate_output_length(op, size, slice_shape)
+    fill_value = validation.validate_fill_value(op, fill_value, x.dtype, slice_shape)
     request = dispatch.create_request(op, implementation)
     with tracing.name_scope(name):
-        return Selection(*masks.select_values(request, size, x, valid_mask, fill_value))
+        return Selection(*masks.select_values(request, size, axis, x, valid_mask, fill_value))

@@ -26,7 +26,7 @@ def one_hot(
     """Encodes each id as a vector that is 1 at the id and 0 elsewhere.
 
     Args:
-      x: Integer ids, of any shape.
+      x: Integer or boolean ids, of any shape.
       depth: The number of classes; static. None or -1 means `max(x) + 1`, for concrete `x`.
       dtype: The dtype of the result.
       allow_out_of_range: Whether an id outside `[0, depth)` gives zeros, or is invalid.
@@ -44,7 +44,7 @@ def one_hot(
       [[0.0, 1.0], [1.0, 0.0]]
     """
     op = "one_hot"
-    x = validation.validate_array(op, "x", x, ("integer",))
+    x = validation.validate_array(op, "x", x, validation.ID_KINDS)
     dtype = validation.validate_dtype(op, dtype, validation.ANY_KIND)
     squeeze = validation.validate_static_bool(op, "squeeze", squeeze)
     if squeeze and x.shape[-1:] != (1,):

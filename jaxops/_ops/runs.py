@@ -78,6 +78,7 @@ def unique_consecutive(
     dtype: DTypeLike | None = None,
     *,
     size: int | None = None,
+    where: ArrayLike | None = None,
     fill_value: ArrayLike = 0,
     implementation: str | None = None,
     name: str | None = None,
@@ -92,8 +93,10 @@ def unique_consecutive(
       return_counts: Whether to return the length of each run.
       axis: The axis along which whole slices are compared. None flattens `x`.
       dtype: The integer dtype of the inverse and the counts.
-      size: How many runs to return; static, and needed for traced `x`. Later runs are cut off, and
-        missing ones are padded with `fill_value` and count 0.
+      size: How many runs to return; static, and needed for traced `x` or `where`. Later runs are
+        cut off, and missing ones are padded with `fill_value` and count 0.
+      where: A boolean mask that broadcasts to `x`; or with `axis`, has one entry per slice. A
+        masked element ends a run and joins none, and its inverse is -1.
       fill_value: The value of padding; broadcasts to a slice.
       implementation: "auto", "xla" or "mosaic". The default is `JAXOPS_IMPLEMENTATION`, or "auto".
       name: A `jax.named_scope` for profiles and HLO.
@@ -111,8 +114,8 @@ def unique_consecutive(
     op = "unique_consecutive"
     x = validation.validate_array(op, "x", x)
     axis = None if axis is None else validation.validate_axis(op, axis, x.ndim)
-    length = x.size if axis is None else x.shape[axis]
-    slice_shape = () if axis is None else x.shape[:axis] + x.shape[axis + 1 :]
+    length, slice_shape = validation.get_slice_layout(x.shape, axis)
+    where = validation.validate_slice_mask(op, "where", where, x.shape, axis)
     dtype = (
         tracing.get_default_int()
         if dtype is None
@@ -125,14 +128,14 @@ def unique_consecutive(
     request = dispatch.create_request(op, implementation)
     with tracing.name_scope(name):
         if size is None:
-            validation.check_concrete(op, "size", x)
+            validation.check_concrete(op, "size", x, where)
             with tracing.eager_if_concrete():
-                size = int(jax.device_get(runs.count_runs(request, axis, x)))
+                size = int(jax.device_get(runs.count_runs(request, axis, x, where)))
             padded_size = min(length, tracing.round_up_size(size))
         else:
             size = padded_size = validation.validate_output_length(op, size, slice_shape)
         spec = runs.UniqueSpec(padded_size, axis, dtype, return_inverse, return_counts)
-        values, inverse, counts = runs.find_unique_runs(request, spec, x, fill_value)
+        values, inverse, counts = runs.find_unique_runs(request, spec, x, where, fill_value)
         if padded_size != size:
             values, counts = truncate_arrays(size, axis or 0, (values, counts))
     extras = [a for a in (inverse, counts) if a is not None]
@@ -151,7 +154,8 @@ def run_length_decode(
 
     Args:
       values: An array of any dtype, `[..., runs]`. Leading axes are independent rows.
-      counts: How often to repeat each value: integers that broadcast to `values`. They may be 0.
+      counts: How often to repeat each value: integers, which may be 0. `values` and `counts`
+        broadcast against each other.
       size: The length of each output row; static, and needed for traced `counts`. Longer rows are
         cut off. The default is the largest sum of a row of `counts`.
       fill_value: The value that pads shorter rows.
@@ -169,20 +173,21 @@ def run_length_decode(
     """
     op = "run_length_decode"
     values = validation.validate_array(op, "values", values)
-    if values.ndim == 0:
-        raise ValueError(
-            f"{op}: `values` must have an axis of runs, got shape (). Pass `values[None]`."
-        )
-    validation.check_count_fits_dtype(op, "values", values.shape[-1], tracing.get_default_int())
     counts = validation.validate_array_like(op, "counts", counts, ("integer",))
-    validation.validate_broadcastable(op, "counts", counts, ("integer",), values.shape)
+    shape = validation.broadcast_shapes(op, "`values` and `counts`", values.shape, counts.shape)
+    if not shape:
+        raise ValueError(
+            f"{op}: `values` or `counts` must have an axis of runs, got shape (). "
+            "Pass `values[None]`."
+        )
+    validation.check_count_fits_dtype(op, "values", shape[-1], tracing.get_default_int())
     fill_value = validation.validate_fill_value(op, fill_value, values.dtype, ())
     error_message = validation.validate_non_negative(op, "counts", counts)
     if size is None:
         validation.check_concrete(op, "size", counts)
         # Float64 is exact for every valid size, and does not wrap around for the others.
-        row_sums = np.broadcast_to(jax.device_get(counts), values.shape).sum(-1, np.float64)
+        row_sums = np.broadcast_to(jax.device_get(counts), shape).sum(-1, np.float64)
         size = int(row_sums.max(initial=0))
-    size = validation.validate_output_length(op, size, values.shape[:-1])
+    size = validation.validate_output_length(op, size, shape[:-1])
     with tracing.name_scope(name):
         return decode_rows(size, error_message, values, counts, fill_value)

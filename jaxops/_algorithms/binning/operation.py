@@ -129,6 +129,8 @@ class ComputeBins(Operation[BinOperands, BinOutputs]):
                 xp.isfinite(low.high) & xp.isfinite(high.high)
             )
             is_zero = (sort_keys.to_key(low.high) == 0) & (sort_keys.to_key(high.high) == 0)
+            if operands.min_max_keys is None:  # a `max` of 0 without `min` selects no range
+                is_invalid |= is_zero
             is_given = ~is_zero & ~is_invalid
             bounds = select_tree(is_given, given, bounds)
         is_data_range: Array | bool = False

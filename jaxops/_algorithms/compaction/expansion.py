@@ -67,6 +67,8 @@ def decode_rows(
     """`error_message` is set if `counts` is traced, and so not validated."""
     values = sharding.replicate_axes(values, [values.ndim - 1])
     counts = sharding.replicate_axes(counts, [counts.ndim - 1])
+    if values.shape != jnp.broadcast_shapes(values.shape, counts.shape):
+        values, _ = jnp.broadcast_arrays(values, counts)
     counts = sharding.broadcast_like(counts, jax.typeof(values).update(dtype=counts.dtype))
     operation = Expansion(size, tracing.get_default_int())
     outputs = apply_operation(operation, ExpansionOperands(counts), AxisSpec(counts.ndim - 1))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import zero_from_primal
 
 from jaxops._algorithms.compaction import cpu, xla
 from jaxops._algorithms.compaction.predicates import Predicate
@@ -114,6 +115,13 @@ def gather_values(values: Array, indices: Array, fill_value: Array) -> Array:
     return jnp.where(is_in_bounds, take_along_last_axis(values, indices), fill_value)
 
 
+def gather_slices(x: Array, axis: int, indices: Array, fill_value: Array) -> Array:
+    """`gather_values` along `axis`. `indices` is 1-d, and `fill_value` broadcasts to a slice."""
+    slices = jnp.moveaxis(sharding.replicate_axes(x, [axis]), axis, -1)
+    values = gather_values(slices, indices, fill_value.astype(x.dtype)[..., None])
+    return jnp.moveaxis(values, -1, axis)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _compact(operation: Compaction, operands: CompactionOperands) -> CompactionOutputs:
     return apply_operation(operation, operands, AxisSpec(operands.keys.ndim - 1))
@@ -126,7 +134,7 @@ def _compute_compaction_jvp(
 ) -> tuple[CompactionOutputs, CompactionOutputs]:
     """The tangent is a gather, which JAX can transpose."""
     outputs, (tangent,) = _compact(operation, *primals), tangents
-    zeros = jax.tree.map(lambda x: np.zeros(x.shape, jax.dtypes.float0), outputs)
+    zeros = zero_from_primal(outputs)  # inside `shard_map`, they vary as the outputs do
     if not jnp.issubdtype(outputs.values.dtype, jnp.inexact):
         return outputs, zeros
     values = tangent.keys if tangent.values is None else tangent.values

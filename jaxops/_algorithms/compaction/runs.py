@@ -12,7 +12,7 @@ from jaxops._algorithms.compaction.operation import (
     CompactionOperands,
     CompactionOutputs,
     compact_rows,
-    gather_values,
+    gather_slices,
 )
 from jaxops._algorithms.compaction.predicates import IsNonzero, IsRunStart
 from jaxops._core import sharding, tracing
@@ -45,32 +45,48 @@ class UniqueRuns(NamedTuple):
 
 
 def _compact_slices(
-    request: ImplementationRequest, size: int, axis: int | None, x: Array, fill_value: Array
+    request: ImplementationRequest,
+    size: int,
+    axis: int | None,
+    x: Array,
+    where: Array | None,
+    fill_value: Array,
 ) -> CompactionOutputs:
     """The runs of equal slices along `axis`, or of the flattened `x`."""
     if axis is None or x.ndim == 1:
-        return encode_rows(request, size, sharding.replicate_axes(x).ravel(), None, fill_value)
+        if where is not None:
+            where = jnp.broadcast_to(sharding.replicate_axes(where), x.shape).ravel()
+        return encode_rows(request, size, sharding.replicate_axes(x).ravel(), where, fill_value)
     x = sharding.replicate_axes(x, [axis])
     keys, length = xla.widen_packed(lax.stop_gradient(x)), x.shape[axis]
     differs = IsRunStart().compute_flags(keys, shift_right(keys, axis))
     flags = differs.any([a for a in range(x.ndim) if a != axis]) | (jnp.arange(length) == 0)
-    operation = Compaction(IsNonzero(), size, length, tracing.get_default_int(), request)
-    outputs = compact_rows(operation, CompactionOperands(flags, None, jnp.array(False)))
-    fill_value = fill_value.astype(x.dtype)[..., None]
-    values = gather_values(jnp.moveaxis(x, axis, -1), outputs.indices, fill_value)
-    return outputs._replace(values=jnp.moveaxis(values, -1, axis))
+    index_dtype = tracing.get_default_int()
+    if where is None:
+        operation = Compaction(IsNonzero(), size, length, index_dtype, request)
+        outputs = compact_rows(operation, CompactionOperands(flags, None, jnp.array(False)))
+    else:  # only the predicate of runs takes a mask, so it compares a run id for each slice
+        run_ids = jnp.cumsum(flags, dtype=index_dtype)
+        outputs = encode_rows(request, size, run_ids, where, jnp.zeros((), index_dtype))
+    return outputs._replace(values=gather_slices(x, axis, outputs.indices, fill_value))
 
 
 @tracing.jit_implementation(0, 1)
-def count_runs(request: ImplementationRequest, axis: int | None, x: Array) -> Array:
-    return _compact_slices(request, 0, axis, x, jnp.zeros((), x.dtype)).flag_count
+def count_runs(
+    request: ImplementationRequest, axis: int | None, x: Array, where: Array | None
+) -> Array:
+    return _compact_slices(request, 0, axis, x, where, jnp.zeros((), x.dtype)).flag_count
 
 
 @tracing.jit_implementation(0, 1)
 def find_unique_runs(
-    request: ImplementationRequest, spec: UniqueSpec, x: Array, fill_value: Array
+    request: ImplementationRequest,
+    spec: UniqueSpec,
+    x: Array,
+    where: Array | None,
+    fill_value: Array,
 ) -> UniqueRuns:
-    outputs = _compact_slices(request, spec.size, spec.axis, x, fill_value)
+    outputs = _compact_slices(request, spec.size, spec.axis, x, where, fill_value)
     return UniqueRuns(
         outputs.values,
         outputs.inverse.astype(spec.dtype) if spec.return_inverse else None,

@@ -9,6 +9,7 @@ from jaxops._algorithms.counting_sort.operation import (
     CountingSortOperands,
     CountingSortOutputs,
 )
+from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
 from jaxops._core import invalid_values, sharding, tracing
 from jaxops._core.dispatch import ImplementationRequest
 from jaxops._core.primitive import apply_operation
@@ -21,12 +22,18 @@ def group_ids(
     error_message: str | None,
     ids: Array,
     capacity: Array | None,
+    where: Array | None,
 ) -> CountingSortOutputs:
     """`error_message` is set if `capacity` is traced, and so not validated."""
     if capacity is not None:
         capacity = jnp.atleast_1d(sharding.replicate_axes(capacity))
     operation = CountingSort(group_count, tracing.get_default_int(), request)
-    operands = CountingSortOperands(sharding.replicate_axes(ids).ravel(), capacity)
+    keys = sharding.replicate_axes(ids)
+    if where is not None or ids.dtype == bool:
+        keys = IdentityMapper(group_count).map_ids(keys)  # int32, which holds -1
+    if where is not None:
+        keys = jnp.where(sharding.replicate_axes(where), keys, -1)
+    operands = CountingSortOperands(keys.ravel(), capacity)
     outputs = apply_operation(operation, operands)
     per_id_type = jax.typeof(ids).update(dtype=operation.index_dtype)
     outputs = outputs._replace(

@@ -77,7 +77,8 @@ def _find_by_sorting(spec: UniqueSpec, x: Array, where: Array | None) -> UniqueO
     slices = _move_slices_last(spec, sharding.replicate_axes(x))
     columns = slices.reshape(math.prod(slices.shape[:-1]), slices.shape[-1])
     if where is not None:
-        where = jnp.broadcast_to(sharding.replicate_axes(where), x.shape).ravel()
+        mask_shape = x.shape if spec.axis is None else slices.shape[-1:]
+        where = jnp.broadcast_to(sharding.replicate_axes(where), mask_shape).ravel()
     outputs = apply_operation(operation, UniqueOperands(columns, where))
     if spec.axis is not None:
         return outputs._replace(values=None)

@@ -58,8 +58,9 @@ def compute_words(
     if mask is None:
         return words.astype(_select_word_dtype(key_count - 1)), None
     is_kept = mask[..., None, :]
-    if key_count == 2**64:  # no word is left for the discarded columns
-        flags, words = jnp.broadcast_arrays(~is_kept, jnp.where(is_kept, words, 0))
+    if key_count == 2**64 or x.shape[-2] == 0:  # no key is left for the discarded columns
+        words = jnp.where(is_kept, words, 0)
+        flags = jnp.broadcast_to(~is_kept, (*words.shape[:-2], 1, words.shape[-1]))
         return jnp.concatenate([flags.astype(words.dtype), words], -2), mask
     discard_key = _select_word_dtype(key_count).type(key_count)
     return jnp.where(is_kept, words.astype(discard_key.dtype), discard_key), mask
