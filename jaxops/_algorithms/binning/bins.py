@@ -2,11 +2,13 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxops._algorithms.binning import min_max
+from jaxops._algorithms.binning.derivatives import attach_derivatives
 from jaxops._algorithms.binning.lookup import plan_lookup
 from jaxops._algorithms.binning.operation import BinOperands, ComputeBins
 from jaxops._algorithms.binning.table import LookupSpec
@@ -101,8 +103,11 @@ def compute_bins(
         keys = min_max.compute_min_max(data, where, axis_name, is_required)
         operands = operands._replace(min_max_keys=keys)
     operation = create_operation(spec, operands, data_dtype, width_dtype)
-    outputs = apply_operation(operation, operands)
-    table, edges, is_invalid, widths = *outputs[:3], outputs.widths
+    outputs = apply_operation(operation, jax.lax.stop_gradient(operands))
+    table, is_invalid = outputs.table, outputs.is_invalid
+    edges, widths = attach_derivatives(
+        (outputs.edges, outputs.widths), operands, data, where, axis_name
+    )
     if spec.error_message is None:
         return Bins(table, edges, None, widths)
     is_invalid = invalid_values.report_invalid(is_invalid, spec.error_message)

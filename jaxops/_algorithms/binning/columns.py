@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxops._algorithms.binning import min_max
 from jaxops._algorithms.binning.bins import BinArrays, Bins, BinSpec, compute_bins
+from jaxops._core import sharding
 from jaxops._core.operation import AxisName
 from pallas_kernels.histogram.problem import InputColumn
 
@@ -36,12 +37,15 @@ def compute_column_bins(
     axis_name: AxisName,
     width_dtype: np.dtype | None,
 ) -> list[Bins]:
-    def compute_column(index: int, arrays: BinArrays, keys: Array | None = None) -> Bins:
-        data = InputColumn(points, index)
-        return compute_bins(specs[index], arrays, data, where, axis_name, width_dtype, keys)
+    def compute_column(
+        spec: BinSpec, arrays: BinArrays, keys: Array | None, array: Array, index: int = 0
+    ) -> Bins:
+        data = InputColumn(array, index)
+        return compute_bins(spec, arrays, data, where, axis_name, width_dtype, keys)
 
     if len(specs) <= _MAX_SEPARATE_COLUMNS or all(x.constants for x in bin_arrays):
-        return [compute_column(*column) for column in enumerate(bin_arrays)]
+        return [compute_column(specs[i], x, None, points, i) for i, x in enumerate(bin_arrays)]
+    points = sharding.replicate_axes(points, [points.ndim - 1])
     min_max_keys = min_max.compute_column_min_max(points, where, axis_name)
     groups = collections.defaultdict(list)
     for index, arrays in enumerate(bin_arrays):
@@ -50,8 +54,11 @@ def compute_column_bins(
     for indices in groups.values():
         operands = ((bin_arrays[i], min_max_keys[i]) for i in indices)
         stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *operands)
+        # Only the derivative of an automatic range reads this copy of the group's columns.
+        columns = jnp.stack([jax.lax.index_in_dim(points, i, -1) for i in indices])
         with jax.enable_x64(True):  # the edges of integer data are float64
-            batch = jax.vmap(functools.partial(compute_column, indices[0]))(*stacked)
+            compute_batch = jax.vmap(functools.partial(compute_column, specs[indices[0]]))
+            batch = compute_batch(*stacked, columns)
             for position, index in enumerate(indices):
                 bins[index] = jax.tree.map(operator.itemgetter(position), batch)
     return [bins[index] for index in range(len(specs))]

@@ -24,11 +24,16 @@ def normalise_counts(counts: Array, widths: Sequence[ScaledFloat]) -> Array:
 @normalise_counts.defjvp
 @tracing.use_standard_promotion()
 def _compute_density_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[Array, Array]:
-    (counts, widths), (tangent, _) = primals, tangents
+    (counts, widths), (tangent, width_tangents) = primals, tangents
     density, axes = normalise_counts(counts, widths), _get_bin_axes(widths)
     volumes = _compute_volumes(widths).to_array()
     numerator = tangent / volumes - density * tangent.sum(axes, keepdims=True)
-    return density, numerator / counts.sum(axes, keepdims=True)
+    # The relative change of a volume is the sum of the relative changes of its widths.
+    relative_changes = [
+        jnp.expand_dims(width_tangent.mantissa / width.mantissa, axes[index + 1 :])
+        for index, (width, width_tangent) in enumerate(zip(widths, width_tangents, strict=True))
+    ]
+    return density, numerator / counts.sum(axes, keepdims=True) - density * sum(relative_changes)
 
 
 def _get_bin_axes(widths: Sequence[ScaledFloat]) -> tuple[int, ...]:
