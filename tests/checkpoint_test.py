@@ -9,6 +9,7 @@ was written once with x64 off and once with it on. Their histograms hold 2^33 + 
 import collections
 import json
 import pathlib
+import pickle
 import re
 import tempfile
 
@@ -214,6 +215,20 @@ class Format2Test(_CheckpointTestCase):
             )
             self.assert_arrays_equal(add(state["edges"], VALUES).to_numpy(), ([12, 0, 0], EDGES))
 
+    def test_flax_may_be_imported_after_totals_were_made_or_unpickled(self):
+        self.path.write_bytes(pickle.dumps(jax.device_get(make_state()["bounds"])))
+        program = """if True:
+            import pathlib, pickle, sys, jaxops
+            state = [jaxops.Tally.zeros() + 7, pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())]
+            assert "flax" not in sys.modules
+            from flax import serialization
+            tally, histogram = serialization.from_bytes(state, serialization.to_bytes(state))
+            print(int(tally), histogram.counts, type(serialization.__loader__).__name__)
+        """
+        process = support.run_python("-c", program, self.path)
+        self.assert_succeeds(process)
+        self.assertEqual(process.stdout, "7 Tally([2, 1, 2]) SourceFileLoader\n")
+
     def test_stored_words_do_not_change(self):
         """Users' checkpoints hold these names and values."""
         tally = Tally.zeros().add(0x0004_0003_0002_0001)
@@ -241,7 +256,8 @@ class Format1Test(_CheckpointTestCase):
     @parameterized.parameters(np.int32, np.int64, np.uint64, list)
     def test_words_may_have_any_integer_dtype(self, dtype):
         convert = lambda x: x.tolist() if dtype is list else x.astype(dtype)
-        state = jax.tree.map(convert, load_npz_fixture(False))
+        state = load_npz_fixture(False)
+        state = jax.tree.map(convert, {k: state[k] for k in ("largest_tally", "wide_bounds")})
         tally = Tally.from_state_dict(state["largest_tally"])
         self.assertEqual(tally.to_numpy(), 2**63 - 1)
         original = StreamingHistogram.empty(2, -1, 2**62 + 1)

@@ -113,6 +113,41 @@ class TallyTest(_TotalsTestCase):
         self.assert_arrays_equal(np.asarray(total, float), [1, 2**40, 2], dtype=np.float64)
         self.assertEqual(np.argmax(total), 1)
 
+    def test_plus_adds_tallies_and_counts_and_broadcasts(self):
+        add = lambda total, counts: sum([total, total[0]]) + counts + 2**40
+        start = Tally.zeros(2) + np.array([2**33, 1])
+        for total in call_eagerly_and_jitted(add, start, np.int32([0, 1])):
+            self.assert_arrays_equal(total.to_numpy(), 2**40 + np.array([2**34, 2**33 + 2]))
+
+    @parameterized.parameters(
+        (key,) for key in (1, (0, -1), (..., 1), np.s_[None, 1:], ([1, 0], 2), np.eye(2, 3) > 0)
+    )
+    def test_indexing_matches_numpy(self, key):
+        counts = 2**40 + np.arange(6).reshape(2, 3)
+        for total in call_eagerly_and_jitted(lambda t: t[key], Tally.zeros((2, 3)).add(counts)):
+            self.assertEqual(total.shape, counts[key].shape)
+            self.assert_arrays_equal(total.to_numpy(), counts[key])
+
+    def test_an_index_out_of_bounds_raises_or_if_traced_is_flagged(self):
+        total = Tally.zeros(2).add(np.int32([5, 6]))
+        for key in (2, -3, (0, 0)):
+            self.assertRaises(IndexError, total.__getitem__, key)
+        selected = jax.jit(Tally.__getitem__)(total, np.int32([-1, 2]))
+        self.assert_arrays_equal(selected.to_array(), [6, np.nan])
+
+    def test_totals_convert_to_python_numbers(self):
+        total = Tally.zeros(2).add(np.array([2**62 + 1, 0]))
+        self.assertEqual([int(x) for x in total], [2**62 + 1, 0])
+        self.assertEqual([bool(x) for x in total], [True, False])
+        self.assertEqual((len(total), float(total[0])), (2, 2.0**62))
+
+    def test_repr_shows_the_totals_or_else_the_leaf(self):
+        total = jax.jit(Tally.add)(Tally.zeros(2) + 2**40, np.int32([1, -1]))
+        self.assertEqual(repr(total), "Tally([1099511627777, flagged])")
+        self.assertEqual(repr(total[0]), "Tally(1099511627777)")
+        self.assertEqual(repr(jax.tree.map(jnp.shape, total)), "Tally(words=(2, 5))")
+        jax.eval_shape(lambda traced: self.assertIn("uint32[2,5]", repr(traced)), total)
+
     def test_low_and_high_are_the_words_of_the_total(self):
         total = Tally.zeros().add(5 * 2**32 + 7)
         get_words = lambda total: (total.low, total.high)
@@ -162,6 +197,28 @@ class StreamingHistogramTest(_TotalsTestCase):
         self.assert_arrays_equal(
             jax.jit(state.quantile)(jnp.array([-0.1, 1.0, 50])), [np.nan, 8, np.nan]
         )
+
+    def test_quantiles_have_the_default_float_dtype_as_argument_or_closure(self):
+        histogram, x = StreamingHistogram.empty(4, 0, 8).add(VALUES[1:5]), jnp.float32(1)
+        clip = lambda h, x: lax.max(x, h.quantile(0.9))
+        expected = np.float32(7.2)
+        self.assert_eager_and_jit_equal(clip, histogram, x, expected=expected)
+        self.assert_arrays_equal(jax.jit(lambda x: clip(histogram, x))(x), expected)
+        self.assertEqual(StreamingHistogram.logarithmic(0.5).quantile(0.5).dtype, np.float32)
+        with jax.enable_x64(True):
+            self.assert_arrays_equal(histogram.quantile(0.5), 3.0, dtype=np.float64)
+
+    @parameterized.parameters(
+        ((2, 1.7e9, 1.7e9 + 2), 1.7e9 + 1, np.float64),
+        (([1_700_000_000, 1_700_000_001, 1_700_000_002],), 1.7e9 + 1, np.float64),
+        ((2, 0, 2e300), 1e300, np.float64),
+        (([0, 1e-42, 1],), 1e-42, np.float64),
+        (([-np.inf, 1, 1],), 1, np.float32),
+    )
+    def test_quantiles_are_float64_if_float32_cannot_resolve_concrete_bins(self, bins, edge, dtype):
+        histogram = StreamingHistogram.empty(*bins).add(np.float64([edge]))
+        self.assert_eager_and_jit_equal(histogram.quantile, 0.0, expected=edge, dtype=dtype)
+        self.assertEqual(jax.eval_shape(lambda h: h.quantile(0), histogram).dtype, np.float32)
 
     def test_quantiles_are_within_one_bin_of_numpy(self):
         x, q = self.rng.standard_normal(100_000), np.linspace(0.01, 0.99, 21)
@@ -306,6 +363,12 @@ class LogarithmicTest(_TotalsTestCase):
             errors = abs(np.asarray(actual) / expected - 1)
             self.assertBetween(errors.max(), 0.9 * relative_error, relative_error)
 
+    def test_the_rank_is_exact_where_the_float_product_exceeds_an_integer(self):
+        histogram = StreamingHistogram.logarithmic(0.1, 0.25, 64).add(2.0 ** np.arange(25))
+        self.assertGreater(0.28 * 25, 7)
+        get_quantile = lambda h: h.quantile(0.28)
+        self.assert_eager_and_jit_equal(get_quantile, histogram, expected=64, rtol=0.1)
+
     def test_values_at_and_near_every_edge_are_within_relative_error(self):
         empty = StreamingHistogram.logarithmic(0.1, 0.25, 64)
         edges = empty.to_numpy()[1]
@@ -439,6 +502,11 @@ class LeafArithmeticTest(_TotalsTestCase):
         for total in (Tally.zeros().add(10**9), StreamingHistogram.empty(4, 0, 8).add(VALUES)):
             self.assertRaises(TypeError, cast_leaves(total, dtype).to_numpy)
             self.assert_flagged(cast_leaves(cast_leaves(total, dtype), np.uint32))
+
+    def test_a_cast_can_turn_a_total_into_another_valid_one(self):
+        """docs/totals.md gives this case. No decoder could flag it."""
+        cast = cast_leaves(cast_leaves(Tally.zeros().add(256), np.uint8), np.uint32)
+        self.assert_arrays_equal(cast.words, Tally.zeros().add(0).words)
 
     def test_subtracting_leaves_is_flagged(self):
         self.assert_flagged(

@@ -22,6 +22,7 @@ from jaxops._core.validation import RangeError
 from jaxops._ops import streaming_state, total_leaves
 from jaxops._ops.bin_arguments import validate_bins
 from jaxops._ops.count_arguments import pad_count_arguments, validate_count_arguments
+from jaxops._ops.flax_registration import FlaxSerializable
 from jaxops._ops.logarithmic_edges import compute_logarithmic_edges
 from jaxops._ops.tally import Tally
 from jaxops._ops.total_leaves import StateDict
@@ -35,7 +36,7 @@ _RANGE_MESSAGE = (
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class StreamingHistogram:
+class StreamingHistogram(FlaxSerializable):
     """An immutable histogram with fixed bins and exact totals. It is a pytree.
 
     Its leaves are additive, so `lax.psum` and `jax.tree.map(jnp.add, a, b)` merge histograms that
@@ -57,9 +58,6 @@ class StreamingHistogram:
     encoded_bounds: Array | None
     encoded_edges: Array | None
 
-    def __post_init__(self) -> None:
-        total_leaves.register_with_flax(StreamingHistogram)
-
     @classmethod
     def empty(
         cls,
@@ -69,14 +67,15 @@ class StreamingHistogram:
     ) -> "StreamingHistogram":
         """No data yet, in `bins` equal bins with `min < max`, or between the edges `bins`.
 
-        `min` defaults to 0.
+        `min` defaults to 0. The bins may be traced, but are stored as integers, which carry no
+        derivative: differentiating through them raises `TypeError`.
         """
-        high = 0 if max is None else max
-        spec, arrays = validate_bins("StreamingHistogram.empty", bins, min, high)
+        spec, arrays = validate_bins("StreamingHistogram.empty", bins, min, max)
+        arrays = jax.tree.map(lambda x: x if tracing.is_concrete(x) else _forbid_jvp(x), arrays)
         if arrays.edges is not None:
             kind = BinsKind.from_dtype(arrays.edges.dtype)
             return cls._create(spec, kind, encode_values(arrays.edges))
-        if max is None or arrays.min is None or arrays.max is None:
+        if arrays.min is None or arrays.max is None:
             raise RangeError(_RANGE_MESSAGE.format(f"{min} and {max}"))
         if spec.error_message is not None:
             message = _RANGE_MESSAGE.format("equal, reversed or non-finite traced bounds")
@@ -93,7 +92,8 @@ class StreamingHistogram:
         """No data yet, in geometric bins of both signs and one bin around zero.
 
         `quantile` is within `relative_error` for magnitudes from `min_magnitude` to
-        `max_magnitude`, and is 0 for smaller ones. Larger ones count as `below` or `above`.
+        `max_magnitude`, and is 0 for smaller ones. Larger ones count as `below` or `above`. The
+        reference is the element of rank `ceil(q * n)`, with that product computed exactly.
 
         Examples:
           >>> histogram = jaxops.StreamingHistogram.logarithmic().add(jnp.array([-1e-9, 0.0, 3e7]))
@@ -149,19 +149,21 @@ class StreamingHistogram:
         """The value below which a fraction `q` of the data lies, NaNs aside; shaped like `q`.
 
         It is interpolated within its bin. It is -inf or inf if it falls in `below` or `above`, and
-        NaN if the histogram is empty or flagged. It is float64 unless an argument is traced.
+        NaN if the histogram is empty or flagged. It is differentiable in `q`. It has the default
+        float dtype, or float64 if the bins are concrete and float32 cannot resolve them.
         """
         op = "StreamingHistogram.quantile"
         leaves = self._get_unstacked_leaves(op)
         q = validation.validate_array_like(op, "q", q, _REAL)
         if tracing.is_concrete(q):
             values = jax.device_get(q)
-            if not ((values >= 0) & (values <= 1)).all():
-                raise ValueError(streaming.INVALID_Q_MESSAGE.format(values))
+            if (outliers := values[~((values >= 0) & (values <= 1))]).size:
+                raise ValueError(streaming.INVALID_Q_MESSAGE.format(outliers[0]))
         is_float = validation.get_kind(q.dtype) == "float"
         q_epsilon, q_words = float(jnp.finfo(q.dtype).eps) if is_float else 0.0, encode_values(q)
-        with tracing.name_scope(name), _use_float64_if_concrete(leaves, q):
-            return streaming.compute_quantiles(q_epsilon, leaves, q_words)
+        dtype, traced_q = _select_quantile_dtype(leaves), None if tracing.is_concrete(q) else q
+        with tracing.name_scope(name):
+            return streaming.compute_quantiles(q_epsilon, dtype, leaves, q_words, traced_q)
 
     @property
     def counts(self) -> Tally:
@@ -254,6 +256,29 @@ class StreamingHistogram:
     def _select_totals(self, name: str, start: int, stop: int | None = None) -> Tally:
         leaves = self._get_leaves(f"StreamingHistogram.{name}")
         return Tally(streaming.select_words(start, stop, leaves))
+
+
+@jax.custom_jvp
+def _forbid_jvp(x: Array) -> Array:
+    """The identity. It raises where the derivative of `x` would otherwise be lost."""
+    return x
+
+
+@_forbid_jvp.defjvp
+def _raise_derivative_error(primals: object, tangents: object) -> NoReturn:
+    raise TypeError(
+        "StreamingHistogram.empty: `bins`, `min` and `max` are stored as integers, which carry no "
+        "derivative, got a value that is being differentiated. Apply `lax.stop_gradient` to it, "
+        "or use `histogram` and `histogram_bin_edges`."
+    )
+
+
+def _select_quantile_dtype(leaves: HistogramLeaves) -> np.dtype:
+    dtype = tracing.get_default_float()
+    if dtype == np.float64 or not tracing.is_concrete(leaves.encoded_bins):
+        return dtype
+    bins = bins_encoding.DecodedBins.from_sum(jax.device_get(leaves.encoded_bins))
+    return np.dtype(np.float64) if bins_encoding.needs_float64(bins, leaves.spec) else dtype
 
 
 def _describe_bins(leaves: HistogramLeaves) -> str:

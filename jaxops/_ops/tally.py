@@ -1,8 +1,8 @@
 """Integer totals that stay exact past 2^32, with x64 off."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,24 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._algorithms.binning.min_max import get_id_range
 from jaxops._algorithms.totals import tally
-from jaxops._algorithms.totals.count_encoding import MAX_TERM_COUNT, WORD_COUNT
+from jaxops._algorithms.totals.count_encoding import MAX_TERM_COUNT, WORD_COUNT, Totals
 from jaxops._core import tracing, validation
 from jaxops._core.operation import AxisName
 from jaxops._ops import total_leaves
+from jaxops._ops.flax_registration import FlaxSerializable
 from jaxops._ops.total_leaves import StateDict
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Tally:
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Tally(FlaxSerializable):
     """An immutable array of running totals, exact below 2^63. It is a pytree.
 
     Its one leaf is additive, so `lax.psum` and `jax.tree.map(jnp.add, a, b)` merge tallies. A
     total that got a traced negative count or reached 2^63 is flagged until `reset`.
+
+    `+` and indexing return tallies, also under `jit`. `+` takes a tally or non-negative integers,
+    and broadcasts. `int`, `float` and `bool` read one concrete total.
 
     Examples:
       >>> tally = jaxops.Tally.zeros(2)
@@ -33,12 +37,11 @@ class Tally:
       ...     tally = tally.add(jnp.array([2_000_000_000, 1]))
       >>> tally.to_numpy().tolist()
       [6000000000, 3]
+      >>> tally + 1, int(tally[0] + tally[1])
+      (Tally([6000000001, 4]), 6000000003)
     """
 
     words: Array
-
-    def __post_init__(self) -> None:
-        total_leaves.register_with_flax(Tally)
 
     @classmethod
     def zeros(cls, shape: int | Sequence[int] = ()) -> "Tally":
@@ -98,8 +101,7 @@ class Tally:
                 "Tally.to_numpy: `self` must be concrete, got a traced value. "
                 "Return the total from the jitted function first, or use `to_array`."
             )
-        with tracing.eager_if_concrete():
-            totals = jax.device_get(tally.decode_totals(words))
+        totals = _fetch_totals(words)
         if totals.is_flagged.any():
             raise ValueError(
                 f"Tally.to_numpy: `self` must be valid, got {totals.is_flagged.sum()} flagged "
@@ -107,7 +109,64 @@ class Tally:
                 f"zeroed bins, and leaves that were altered or summed over more than "
                 f"{MAX_TERM_COUNT} terms. Use `reset` and `merge`, or run under `checkify`."
             )
-        return np.asarray(totals.high.astype(np.int64) << 32 | totals.low)
+        return _convert_to_int64(totals)
+
+    def __add__(self, other: "Tally | ArrayLike") -> "Tally":
+        op = "Tally.__add__"
+        words = self._get_words(op)
+        operand = other if isinstance(other, Tally) else _validate_counts(other)
+        validation.broadcast_shapes(op, "`self` and `other`", self.shape, operand.shape)
+        if isinstance(operand, Tally):
+            return Tally(tally.merge_words(words, operand._get_words(op)))
+        return Tally(tally.add_counts(None, words, operand))
+
+    __radd__ = __add__
+
+    def __getitem__(self, key: Any) -> "Tally":
+        words = self._get_words("Tally.__getitem__")
+        entries = key if isinstance(key, tuple) else (key,)
+        key = tuple(np.asarray(x) if isinstance(x, list) else x for x in entries)
+        if all(map(tracing.is_concrete, key)) and validation.is_static(*self.shape):
+            # NumPy raises `IndexError` for an index that is out of bounds.
+            np.broadcast_to(False, self.shape)[jax.device_get(key)]
+        return Tally(tally.index_words(words, key))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(
+                "Tally: `self` must have an axis to have a length, got shape (). Call `int` on it."
+            )
+        return self.shape[0]
+
+    def __iter__(self) -> "Iterator[Tally]":
+        return (self[index] for index in range(len(self)))
+
+    def __int__(self) -> int:
+        if self.shape:
+            raise TypeError(
+                f"Tally: `self` must be one total to convert to a number, got shape {self.shape}. "
+                "Index it, or call `to_numpy`."
+            )
+        return int(self.to_numpy())
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __bool__(self) -> bool:
+        return bool(int(self))
+
+    def __repr__(self) -> str:
+        # `jax.tree.map` can make the leaf any object, and a `repr` must not raise.
+        if not total_leaves.are_readable_words(self.words):
+            return f"Tally(words={self.words!r})"
+        # A flagged total has the sign bit set.
+        text = np.array2string(
+            _convert_to_int64(_fetch_totals(self.words)),
+            separator=", ",
+            prefix="Tally(",
+            formatter={"int": lambda total: "flagged" if total < 0 else str(total)},
+        )
+        return f"Tally({text})"
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.to_numpy(), dtype)
@@ -116,7 +175,8 @@ class Tally:
         # Without this, `jnp.asarray` would wrap the result of `__array__` to int32.
         raise TypeError(
             "Tally: `self` is not a JAX array, got a conversion to one. "
-            "Call `to_array` for floats, or `to_numpy` for exact totals."
+            "Call `to_array` for floats, or `to_numpy` for exact totals. In a sum with a JAX "
+            "array, put the tally first."
         )
 
     def to_state_dict(self) -> dict[str, Array]:
@@ -145,12 +205,21 @@ class Tally:
             )
 
 
+def _fetch_totals(words: Array) -> Totals:
+    with tracing.eager_if_concrete():
+        return jax.device_get(tally.decode_totals(words))
+
+
+def _convert_to_int64(totals: Totals) -> np.ndarray:
+    return np.asarray(totals.high.astype(np.int64) << 32 | totals.low)
+
+
 def _validate_counts(counts: ArrayLike) -> Array:
     if isinstance(counts, int):
         if abs(counts) >= 2**63:
             raise ValueError(
-                f"Tally.add: `counts` must be below 2**63 in magnitude, got {counts}. "
-                "Use a float sum for larger totals."
+                "Tally.add: `counts` must be below 2**63 in magnitude, got "
+                f"{validation.describe_value(counts)}. Use a float sum for larger totals."
             )
         counts = np.asarray(counts)
     counts = validation.validate_array("Tally.add", "counts", counts, ("integer",))

@@ -1,7 +1,5 @@
 """Validates and restores the leaves of `Tally` and `StreamingHistogram`."""
 
-import functools
-import sys
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -10,15 +8,30 @@ import numpy as np
 from jax import Array
 
 from jaxops._algorithms.totals.count_encoding import WORD_COUNT, Totals
-from jaxops._core import validation
+from jaxops._core import tracing, validation
 
 type StateDict = Mapping[str, Any]  # of arrays, nested lists, or further state dicts
+
+
+def _holds_words(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize >= 4
+
+
+def are_readable_words(words: object) -> bool:
+    """Whether `words` is a leaf of totals that this process can copy to the host."""
+    if not (isinstance(words, Array | np.ndarray) and tracing.is_concrete(words)):
+        return False
+    if isinstance(words, Array) and (
+        words.is_deleted() or not (words.is_fully_addressable or words.is_fully_replicated)
+    ):
+        return False
+    return _holds_words(words.dtype) and words.shape[-1:] == (WORD_COUNT,)
 
 
 def check_leaves(op: str, words: Array, *other_leaves: Array | None) -> None:
     """Refuses leaves that `jax.tree.map` or a collective gave a lossy dtype or another shape."""
     for leaf in (words, *other_leaves):
-        if leaf is not None and (leaf.dtype.kind not in "iu" or leaf.dtype.itemsize < 4):
+        if leaf is not None and not _holds_words(leaf.dtype):
             raise TypeError(
                 f"{op}: the total's leaves must be 32-bit or 64-bit integers, got {leaf.dtype}. "
                 "Use `psum`, not `pmean`, and exclude totals from casts."
@@ -80,19 +93,4 @@ def check_leaf_shape(op: str, key: str, leaf: Array, shape: tuple[int, ...]) -> 
         raise ValueError(
             f"{op}: `{key}` must have shape {shape} to match the other leaves, got {leaf.shape}. "
             "Pass the leaves of one total."
-        )
-
-
-def register_with_flax(cls: type) -> None:
-    """`flax.serialization` ignores JAX's pytree registry. jaxops never imports Flax itself."""
-    if "flax.serialization" in sys.modules:
-        _register_with_flax_once(cls)
-
-
-@functools.cache
-def _register_with_flax_once(cls: Any) -> None:
-    serialization = sys.modules["flax.serialization"]
-    if not serialization.is_serializable(cls):  # the user's own registration takes precedence
-        serialization.register_serialization_state(
-            cls, cls.to_state_dict, lambda _, state: cls.from_state_dict(state)
         )

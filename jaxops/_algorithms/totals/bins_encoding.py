@@ -12,7 +12,6 @@ import enum
 import math
 from typing import NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -46,11 +45,11 @@ class DecodedBins(NamedTuple):
 
     @classmethod
     def from_sum(cls, encoding: Array) -> Self:
-        encoding = encoding.astype(np.uint32)
-        term_count = jnp.maximum(encoding[..., :1], 1)
+        xp, encoding = get_namespace(encoding), encoding.astype(np.uint32)
+        term_count = xp.maximum(encoding[..., :1], 1)
         digits = encoding // term_count
         # A remainder means that the terms differed. No digit is 2^16, so the hash will not match.
-        return cls(jnp.where(digits * term_count == encoding, digits, 2**16))
+        return cls(xp.where(digits * term_count == encoding, digits, 2**16))
 
     @property
     def is_zeroed(self) -> Array:
@@ -123,6 +122,24 @@ def convert_to_given_dtype(bins: DecodedBins, spec: BinSpec, default_int: np.dty
             values.astype(default_int) if (values.astype(default_int) == values).all() else values
         )
     return np.asarray(high, np.float32 if np.all(bins.kind == BinsKind.FLOAT32) else np.float64)
+
+
+def needs_float64(bins: DecodedBins, spec: BinSpec) -> bool:
+    """Whether float32 cannot resolve valid NumPy `bins`.
+
+    That is so if two distinct edges round to one float32, or a value is outside its normal range.
+    """
+    words = bins.get_value_words(spec)
+    values = np.asarray(double_double.DoubleDouble.from_words(words).high)
+    limits = np.finfo(np.float32)
+    magnitudes = abs(values[np.isfinite(values) & (values != 0)])
+    if ((magnitudes < limits.smallest_normal) | (magnitudes > limits.max)).any():
+        return not bins.is_invalid
+    edges = values.astype(np.float32) if spec.has_edges else bins.get_float32_edges()
+    are_merged = edges[1:] == edges[:-1]
+    if spec.has_edges and are_merged.any():
+        are_merged &= (words[1:] != words[:-1]).any(-1)
+    return bool(are_merged.any()) and not bins.is_invalid
 
 
 def _compute_hash(digits: Array) -> Array:

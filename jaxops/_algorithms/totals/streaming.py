@@ -9,7 +9,11 @@ import numpy as np
 from jax import Array
 
 from jaxops._algorithms.binning.bins import BinArrays, BinSpec, compute_bins
-from jaxops._algorithms.binning.interpolation import InterpolateQuantiles, QuantileOperands
+from jaxops._algorithms.binning.interpolation import (
+    InterpolateQuantiles,
+    QuantileOperands,
+    interpolate_quantiles,
+)
 from jaxops._algorithms.binning.operation import BinOperands, BinOutputs, ComputeBins
 from jaxops._algorithms.histogram.counts import CountArguments, CountOptions, compute_counts
 from jaxops._algorithms.totals.bins_encoding import BinsKind, DecodedBins, encode_bins
@@ -164,8 +168,15 @@ def merge_histograms(
     return HistogramLeaves.from_encodings(a.spec, words, decode_bins(a.encoded_bins).digits)
 
 
-@tracing.jit_implementation(0)
-def compute_quantiles(q_epsilon: float, leaves: HistogramLeaves, q_words: Array) -> Array:
+@tracing.jit_implementation(0, 1)
+def compute_quantiles(
+    q_epsilon: float,
+    dtype: np.dtype,
+    leaves: HistogramLeaves,
+    q_words: Array,
+    traced_q: Array | None,
+) -> Array:
+    """`traced_q` is the value that `q_words` encodes, if that may have a derivative."""
     bins, totals = decode_bins(leaves.encoded_bins), Totals.from_words(leaves.words[:-1])
     operands = QuantileOperands(
         totals,
@@ -173,8 +184,8 @@ def compute_quantiles(q_epsilon: float, leaves: HistogramLeaves, q_words: Array)
         bins.kind == BinsKind.LOGARITHMIC,
         q_words.reshape(-1, q_words.shape[-1]),
     )
-    operation = InterpolateQuantiles(leaves.spec.has_edges, q_epsilon, tracing.get_default_float())
-    values, is_invalid_q = apply_operation(operation, operands)
+    operation = InterpolateQuantiles(leaves.spec.has_edges, q_epsilon, dtype)
+    values, is_invalid_q = interpolate_quantiles(operation, operands, traced_q)
     message = INVALID_Q_MESSAGE.format("a traced value outside it")
     is_invalid = invalid_values.report_invalid(is_invalid_q, message)
     is_invalid |= bins.is_invalid | totals.is_flagged.any()

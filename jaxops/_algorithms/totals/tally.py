@@ -1,9 +1,12 @@
-"""The jitted implementations of `Tally`. Each decodes its words, and encodes one term."""
+"""The implementations of `Tally`. Each decodes its words, and encodes one term."""
 
+from typing import Any
+
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._algorithms.totals.count_encoding import Totals
+from jaxops._algorithms.totals.count_encoding import FLAG, Totals
 from jaxops._core import invalid_values, tracing
 from jaxops._core.operation import AxisName
 
@@ -27,6 +30,14 @@ def add_counts(axis_name: AxisName, words: Array, counts: Array) -> Array:
 @tracing.jit_implementation()
 def merge_words(words: Array, other_words: Array) -> Array:
     return Totals.from_words(words).add(Totals.from_words(other_words)).to_words()
+
+
+def index_words(words: Array, key: tuple[Any, ...]) -> Array:
+    """Indexes the totals. A traced index that is out of bounds gives a flagged total."""
+    has_ellipsis = any(entry is Ellipsis for entry in key)
+    key = (*key, slice(None)) if has_ellipsis else (*key, ..., slice(None))
+    # No valid total has a top digit as large as `FLAG`.
+    return jnp.asarray(words, np.uint32).at[key].get(mode="fill", fill_value=int(FLAG))
 
 
 @tracing.jit_implementation(0)
