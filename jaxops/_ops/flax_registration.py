@@ -56,8 +56,7 @@ class _RegisteringFinder(MetaPathFinder):
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(fullname, path, target)
             if spec is not None and spec.loader is not None:
-                loader: Any = _RegisteringLoader(spec.loader, self._total_class)
-                spec.loader = loader
+                spec.loader = _RegisteringLoader(spec.loader, self._total_class)
                 return spec
         return None
 
@@ -68,6 +67,7 @@ class _RegisteringLoader(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader  # tools read its source there
+        # Tracebacks and `inspect` ask the module's loader for its source.
+        vars(module)["__loader__"] = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         _register_class(module, self._total_class)
