@@ -71,12 +71,13 @@ def _compare(op: str, x: Any, y: Any, name: str | None) -> Array:
         return _compare_arrays(op, x, y)
     relation = _RELATIONS[op]
     x, y = _validate_operand(op, "x", x), _validate_operand(op, "y", y)
-    if isinstance(x, _NUMBERS) and isinstance(y, _NUMBERS):
-        return jnp.asarray(relation(x, y))
-    if isinstance(x, _NUMBERS):
-        return compare_with_number(MIRRORED_RELATIONS.get(relation, relation), y, x)
-    if isinstance(y, _NUMBERS):
-        return compare_with_number(relation, x, y)
+    with tracing.allow_parameter_transfers(x, y):
+        if isinstance(x, _NUMBERS) and isinstance(y, _NUMBERS):
+            return jnp.asarray(relation(x, y))
+        if isinstance(x, _NUMBERS):
+            return compare_with_number(MIRRORED_RELATIONS.get(relation, relation), y, x)
+        if isinstance(y, _NUMBERS):
+            return compare_with_number(relation, x, y)
     return _compare_arrays(op, x, y)
 
 

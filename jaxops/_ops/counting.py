@@ -54,7 +54,7 @@ def number_count(
         op, ("numbers", "upper_range"), numbers.shape, sizes, *keywords
     )
     numbers, arguments = pad_count_arguments(numbers.shape, numbers, arguments)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(numbers):
         return count_ids(sizes, arguments, numbers).values
 
 
@@ -103,7 +103,7 @@ def bincount(
         )
     arguments = validate_count_arguments(op, ("x", "length"), x.shape, (length,), *keywords)
     x, arguments = pad_count_arguments(x.shape, x, arguments)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return count_ids((length,), arguments, x).values
 
 
@@ -168,5 +168,5 @@ def joint_count(
     keywords = (weights, where, axis, axis_name, implementation)
     arguments = validate_count_arguments(op, ("ids", "sizes"), shapes[0], sizes, *keywords)
     arrays, arguments = pad_count_arguments(shapes[0], arrays, arguments)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(*arrays):
         return count_ids(sizes, arguments, *arrays).values

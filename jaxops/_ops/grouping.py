@@ -72,7 +72,7 @@ def group_by(
         capacity = _validate_capacity(capacity, num_groups)
         error_message = validation.validate_non_negative(op, "capacity", capacity)
     request = dispatch.create_request(op, implementation)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(ids):
         return Groups(*group_ids(request, num_groups, error_message, ids, capacity, where))
 
 

@@ -74,7 +74,7 @@ def histogram(
     x, density_dtype = tracing.narrow_integers(x), _get_density_dtype(op, density, arguments)
     bin_spec, arrays = precompute_bins(bin_spec, arrays, x.dtype, density_dtype)
     spec = HistogramSpec((bin_spec,), density_dtype, False)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return count_values(spec, arguments, x, [arrays]).values
 
 
@@ -105,7 +105,7 @@ def histogram_bin_edges(
     x, where = padding.pad_reduction(op, x.shape, x, where) or (x, where)
     x = tracing.narrow_integers(x)
     bin_spec, arrays = precompute_bins(bin_spec, arrays, x.dtype, with_edges=True)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return compute_edges(bin_spec, validation.normalise_axis_name(axis_name), x, arrays, where)
 
 
@@ -138,7 +138,7 @@ def histogram_bin_index(
     where = validation.validate_broadcastable(op, "where", where, ("bool",), x.shape)
     x, axis_name = tracing.narrow_integers(x), validation.normalise_axis_name(axis_name)
     bin_spec, arrays = precompute_bins(bin_spec, arrays, x.dtype)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return compute_bin_indices(bin_spec, axis_name, x, arrays, where)
 
 
@@ -202,7 +202,7 @@ def histogramdd(
     columns = [precompute_bins(*column, x.dtype, density_dtype, True) for column in columns]
     bin_specs, arrays = zip(*columns, strict=True)
     spec = HistogramSpec(bin_specs, density_dtype, True)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         counts = count_values(spec, arguments, x, arrays)
     return counts.values, counts.edges
 

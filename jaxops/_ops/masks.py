@@ -64,7 +64,7 @@ def nonzero(
     if not is_default_fill:
         fill_values = tuple(validation.validate_fill_value(op, fill, dtype, ()) for fill in fills)
     request = dispatch.create_request(op, implementation)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         if size is not None:
             size = validation.validate_output_length(op, size, ())
             return masks.find_nonzero(request, size, x, fill_values)
@@ -119,5 +119,5 @@ def masked_select(
     size = length if size is None else validation.validate_output_length(op, size, slice_shape)
     fill_value = validation.validate_fill_value(op, fill_value, x.dtype, slice_shape)
     request = dispatch.create_request(op, implementation)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return Selection(*masks.select_values(request, size, axis, x, valid_mask, fill_value))

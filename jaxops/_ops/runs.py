@@ -63,7 +63,7 @@ def run_length_encode(
     where = validation.validate_broadcastable(op, "where", where, ("bool",), x.shape)
     fill_value = validation.validate_fill_value(op, fill_value, x.dtype, ())
     request = dispatch.create_request(op, implementation)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         values, starts, counts, inverse, num_runs = runs.encode_rows(
             request, size, x, where, fill_value
         )
@@ -126,7 +126,7 @@ def unique_consecutive(
     return_counts = validation.validate_static_bool(op, "return_counts", return_counts)
     fill_value = validation.validate_fill_value(op, fill_value, x.dtype, slice_shape)
     request = dispatch.create_request(op, implementation)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         if size is None:
             validation.check_concrete(op, "size", x, where)
             with tracing.eager_if_concrete():
@@ -189,5 +189,5 @@ def run_length_decode(
         row_sums = np.broadcast_to(jax.device_get(counts), shape).sum(-1, np.float64)
         size = int(row_sums.max(initial=0))
     size = validation.validate_output_length(op, size, shape[:-1])
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(values):
         return decode_rows(size, error_message, values, counts, fill_value)

@@ -121,7 +121,7 @@ class StreamingHistogram(FlaxSerializable):
         sizes, keywords = (leaves.spec.bin_count,), (None, where, None, axis_name, implementation)
         arguments = validate_count_arguments(op, ("x", "bins"), x.shape, sizes, *keywords)
         x, (options, _, mask) = pad_count_arguments(x.shape, x, arguments)
-        with tracing.name_scope(name):
+        with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
             return StreamingHistogram(*streaming.add_values(options, leaves, x, mask))
 
     def merge(
@@ -162,7 +162,7 @@ class StreamingHistogram(FlaxSerializable):
         is_float = validation.get_kind(q.dtype) == "float"
         q_epsilon, q_words = float(jnp.finfo(q.dtype).eps) if is_float else 0.0, encode_values(q)
         dtype, traced_q = _select_quantile_dtype(leaves), None if tracing.is_concrete(q) else q
-        with tracing.name_scope(name):
+        with tracing.name_scope(name), tracing.allow_parameter_transfers(leaves.words):
             return streaming.compute_quantiles(q_epsilon, dtype, leaves, q_words, traced_q)
 
     @property
@@ -194,7 +194,7 @@ class StreamingHistogram(FlaxSerializable):
                 return streaming.compute_edges(leaves)
             bins = jax.device_get(streaming.decode_bins(leaves.encoded_bins))
         edges = bins_encoding.convert_to_given_dtype(bins, leaves.spec, tracing.get_default_int())
-        with _use_float64_if_concrete():
+        with _use_float64_if_concrete(), tracing.allow_parameter_transfers():
             return jnp.asarray(edges)
 
     @property
@@ -228,12 +228,16 @@ class StreamingHistogram(FlaxSerializable):
     @classmethod
     def from_state_dict(cls, state: StateDict) -> "StreamingHistogram":
         """Reads the result of `to_state_dict`, or checkpoint format 1, in any integer dtype."""
-        return cls(*streaming_state.read_leaves(state))
+        with tracing.allow_parameter_transfers():
+            return cls(*streaming_state.read_leaves(state))
 
     @classmethod
     def _create(cls, spec: BinSpec, kind: BinsKind, value_words: Array) -> "StreamingHistogram":
         if spec.error_message is None:
-            encoded_bins = jnp.asarray(bins_encoding.encode_concrete_bins(spec, kind, value_words))
+            with tracing.allow_parameter_transfers():
+                encoded_bins = jnp.asarray(
+                    bins_encoding.encode_concrete_bins(spec, kind, value_words)
+                )
         else:
             encoded_bins = streaming.encode_unvalidated_bins(spec, kind, value_words)
         words = Tally.zeros(spec.bin_count + OUTLIER_COUNT).words

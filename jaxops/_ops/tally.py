@@ -49,7 +49,8 @@ class Tally(FlaxSerializable):
         sizes = shape if isinstance(shape, Sequence) else [shape]
         shape = tuple(validation.validate_size("Tally.zeros", "shape", size) for size in sizes)
         validation.check_output_size("Tally.zeros", "shape", shape)
-        return cls(jnp.zeros((*shape, WORD_COUNT), np.uint32))
+        with tracing.allow_parameter_transfers():
+            return cls(jnp.zeros((*shape, WORD_COUNT), np.uint32))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,11 +70,11 @@ class Tally(FlaxSerializable):
         self, counts: ArrayLike, axis_name: AxisName = None, *, name: str | None = None
     ) -> "Tally":
         """Adds non-negative integers of the tally's shape, summed over `axis_name`."""
-        words, counts = self._get_words("Tally.add"), _validate_counts(counts)
-        self._check_shape("Tally.add", "counts", counts.shape)
+        words, array = self._get_words("Tally.add"), _validate_counts(counts)
+        self._check_shape("Tally.add", "counts", array.shape)
         axis_name = validation.normalise_axis_name(axis_name)
-        with tracing.name_scope(name):
-            return Tally(tally.add_counts(axis_name, words, counts))
+        with tracing.name_scope(name), tracing.allow_parameter_transfers(words, counts):
+            return Tally(tally.add_counts(axis_name, words, array))
 
     def merge(self, other: "Tally", *, name: str | None = None) -> "Tally":
         """The sum of two tallies of one shape."""
@@ -86,7 +87,8 @@ class Tally(FlaxSerializable):
 
     def reset(self) -> "Tally":
         """Totals of 0, with the same shape and sharding."""
-        return Tally(jnp.zeros_like(self.words, np.uint32))
+        with tracing.allow_parameter_transfers():
+            return Tally(jnp.zeros_like(self.words, np.uint32))
 
     def to_array(self, dtype: DTypeLike = jnp.float32) -> Array:
         """The totals rounded to a float dtype, and NaN where flagged. It works under `jit`."""
@@ -118,7 +120,8 @@ class Tally(FlaxSerializable):
         validation.broadcast_shapes(op, "`self` and `other`", self.shape, operand.shape)
         if isinstance(operand, Tally):
             return Tally(tally.merge_words(words, operand._get_words(op)))
-        return Tally(tally.add_counts(None, words, operand))
+        with tracing.allow_parameter_transfers(words, other):
+            return Tally(tally.add_counts(None, words, operand))
 
     __radd__ = __add__
 
@@ -129,7 +132,8 @@ class Tally(FlaxSerializable):
         if all(map(tracing.is_concrete, key)) and validation.is_static(*self.shape):
             # NumPy raises `IndexError` for an index that is out of bounds.
             np.broadcast_to(False, self.shape)[jax.device_get(key)]
-        return Tally(tally.index_words(words, key))
+        with tracing.allow_parameter_transfers(words):
+            return Tally(tally.index_words(words, key))
 
     def __len__(self) -> int:
         if not self.shape:
@@ -187,9 +191,10 @@ class Tally(FlaxSerializable):
     def from_state_dict(cls, state: StateDict) -> "Tally":
         """Reads the result of `to_state_dict`, or checkpoint format 1, in any integer dtype."""
         op = "Tally.from_state_dict"
-        if "low" in total_leaves.select_keys(op, state, {"words"}, {"low", "high"}):
-            return cls(total_leaves.read_format_1_totals(op, state).to_words())
-        words = total_leaves.read_words(op, state, "words")
+        with tracing.allow_parameter_transfers():
+            if "low" in total_leaves.select_keys(op, state, {"words"}, {"low", "high"}):
+                return cls(total_leaves.read_format_1_totals(op, state).to_words())
+            words = total_leaves.read_words(op, state, "words")
         total_leaves.check_leaves(op, words)
         return cls(words)
 

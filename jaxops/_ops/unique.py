@@ -78,7 +78,7 @@ def unique_all(
     spec = UniqueSpec(
         size, axis, upper_range, dtype, outputs, dispatch.create_request(op, implementation)
     )
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return Unique._make(find_unique(spec, x, where, fill_value))
 
 
@@ -141,7 +141,7 @@ def unique(
     spec = UniqueSpec(
         0, axis, upper_range, index_dtype, names, dispatch.create_request(op, implementation)
     )
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         if size is not None:
             size = validation.validate_output_length(op, size, slice_shape)
             outputs = find_unique(spec._replace(size=size), x, where, fill_value)
