@@ -134,7 +134,7 @@ def _compute_compaction_jvp(
 ) -> tuple[CompactionOutputs, CompactionOutputs]:
     """The tangent is a gather, which JAX can transpose."""
     outputs, (tangent,) = _compact(operation, *primals), tangents
-    zeros = zero_from_primal(outputs)  # inside `shard_map`, they vary as the outputs do
+    zeros = jax.tree.map(zero_from_primal, outputs)
     if not jnp.issubdtype(outputs.values.dtype, jnp.inexact):
         return outputs, zeros
     values = tangent.keys if tangent.values is None else tangent.values
