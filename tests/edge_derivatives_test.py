@@ -74,7 +74,7 @@ class FiniteDifferenceTest(support.TestCase):
         def compute_loss(vector):
             outputs = jax.tree.leaves(function(*unflatten(vector)))
             flat = jnp.concatenate([y.ravel() for y in outputs])
-            return jnp.sin(flat + jnp.arange(flat.size)).sum()
+            return ((flat - jnp.arange(flat.size) % 7 / 3) ** 3).sum()
 
         @jax.jit
         def differentiate(vector, direction):
