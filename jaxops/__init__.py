@@ -21,7 +21,7 @@ from jaxops._ops.streaming import StreamingHistogram
 from jaxops._ops.tally import Tally
 from jaxops._ops.unique import Unique, unique, unique_all
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "AlignedGroups",
