@@ -28,7 +28,8 @@ def less_than(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> Array:
     """Elementwise `x < y`, broadcast, with IEEE rules for NaN and no tolerance.
 
     Two float dtypes promote. Arrays of different integer dtypes, or an integer or bool array and
-    an array of another kind, are a `TypeError`. A Python scalar gives NumPy's answer.
+    an array of another kind, are a `TypeError`. A Python scalar gives NumPy's answer, and an
+    integer beyond the range of float64 is compared exactly.
 
     Examples:
       >>> jaxops.less_than(jnp.array([100], jnp.uint8), 300)
@@ -70,12 +71,13 @@ def _compare(op: str, x: Any, y: Any, name: str | None) -> Array:
         return _compare_arrays(op, x, y)
     relation = _RELATIONS[op]
     x, y = _validate_operand(op, "x", x), _validate_operand(op, "y", y)
-    if isinstance(x, _NUMBERS) and isinstance(y, _NUMBERS):
-        return jnp.asarray(relation(x, y))
-    if isinstance(x, _NUMBERS):
-        return compare_with_number(MIRRORED_RELATIONS.get(relation, relation), y, x)
-    if isinstance(y, _NUMBERS):
-        return compare_with_number(relation, x, y)
+    with tracing.allow_parameter_transfers(x, y):
+        if isinstance(x, _NUMBERS) and isinstance(y, _NUMBERS):
+            return jnp.asarray(relation(x, y))
+        if isinstance(x, _NUMBERS):
+            return compare_with_number(MIRRORED_RELATIONS.get(relation, relation), y, x)
+        if isinstance(y, _NUMBERS):
+            return compare_with_number(relation, x, y)
     return _compare_arrays(op, x, y)
 
 

@@ -26,7 +26,7 @@ def number_count(
     """Counts how often each id in `[0, upper_range)` occurs. Other ids, such as -1, are ignored.
 
     Args:
-      numbers: Integer ids, of any shape.
+      numbers: Integer or boolean ids, of any shape.
       upper_range: The number of bins. Static.
       weights: Summed in place of 1; broadcasts to the input. Float weights give at least float32
         and are differentiable. Integer and bool weights give the default integer dtype.
@@ -47,14 +47,14 @@ def number_count(
       [[2, 0], [1, 1]]
     """
     op = "number_count"
-    numbers = validation.validate_array(op, "numbers", numbers, ("integer",))
+    numbers = validation.validate_array(op, "numbers", numbers, validation.ID_KINDS)
     sizes = (validation.validate_size(op, "upper_range", upper_range),)
     keywords = (weights, where, axis, axis_name, implementation)
     arguments = validate_count_arguments(
         op, ("numbers", "upper_range"), numbers.shape, sizes, *keywords
     )
     numbers, arguments = pad_count_arguments(numbers.shape, numbers, arguments)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(numbers):
         return count_ids(sizes, arguments, numbers).values
 
 
@@ -89,7 +89,7 @@ def bincount(
       Array([0. , 2.5], dtype=float32)
     """
     op = "bincount"
-    x = validation.validate_array(op, "x", x, ("integer", "bool"))
+    x = validation.validate_array(op, "x", x, validation.ID_KINDS)
     minlength = validation.validate_size(op, "minlength", minlength)
     keywords = (weights, where, axis, axis_name, implementation)
     if length is None:
@@ -103,14 +103,13 @@ def bincount(
         )
     arguments = validate_count_arguments(op, ("x", "length"), x.shape, (length,), *keywords)
     x, arguments = pad_count_arguments(x.shape, x, arguments)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return count_ids((length,), arguments, x).values
 
 
 def _infer_length(x: Array, where: ArrayLike | None) -> int:
     where = validation.validate_broadcastable("bincount", "where", where, ("bool",), x.shape)
-    for argument in (x, where):
-        validation.check_concrete("bincount", "length", argument)
+    validation.check_concrete("bincount", "length", x, where)
     low, high = get_id_range(x, where)
     if low < 0:
         raise ValueError(
@@ -159,15 +158,15 @@ def joint_count(
             f"{op}: `ids` and `sizes` must have the same, positive length, got {len(ids)} and "
             f"{len(sizes)}. Pass one size for each array."
         )
-    arrays = [validation.validate_array(op, "ids", x, ("integer", "bool")) for x in ids]
+    arrays = [validation.validate_array(op, "ids", x, validation.ID_KINDS) for x in ids]
     shapes = [x.shape for x in arrays]
     if len(set(shapes)) > 1:
         raise ValueError(
-            f"{op}: `ids` must all have one shape, got {shapes}. Use `jnp.broadcast_arrays`."
+            f"{op}: `ids` must all have one shape, got {shapes}. Broadcast them first."
         )
     sizes = tuple(validation.validate_size(op, "sizes", size) for size in sizes)
     keywords = (weights, where, axis, axis_name, implementation)
     arguments = validate_count_arguments(op, ("ids", "sizes"), shapes[0], sizes, *keywords)
     arrays, arguments = pad_count_arguments(shapes[0], arrays, arguments)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(*arrays):
         return count_ids(sizes, arguments, *arrays).values

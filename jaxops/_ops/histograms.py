@@ -45,15 +45,17 @@ def histogram(
       bins: A static number of equal bins, or a 1-d array of non-decreasing edges.
       min, max: The range; they may be traced. If both are omitted or both are 0, it is the range of
         the finite, unmasked data: one for the whole input, whatever `axis` is. Other equal bounds
-        are widened by 0.5 each way. `max` alone means `(0, max)`.
-      density: Whether to scale each histogram so that it integrates to 1.
+        are widened by 0.5 each way. `max` alone means `(0, max)`, and must be positive.
+      density: Whether to scale each histogram so that it integrates to 1. A density is
+        differentiable through its edges: see `histogram_bin_edges`.
       weights, where, axis, axis_name, implementation, name: As for `number_count`.
 
     Returns:
       The counts, `[..., bins]`.
 
     Raises:
-      RangeError: If `min > max`, one is not finite, or `min` is given without `max`.
+      RangeError: If `min > max`, one is not finite, `min` is given without `max`, or a `max` that
+        is not positive is given without `min`.
 
     Examples:
       >>> jaxops.histogram(jnp.array([0.1, 0.5, 0.6, 1.0, jnp.nan]), bins=2, min=0, max=1)
@@ -72,7 +74,7 @@ def histogram(
     x, density_dtype = tracing.narrow_integers(x), _get_density_dtype(op, density, arguments)
     bin_spec, arrays = precompute_bins(bin_spec, arrays, x.dtype, density_dtype)
     spec = HistogramSpec((bin_spec,), density_dtype, False)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return count_values(spec, arguments, x, [arrays]).values
 
 
@@ -89,7 +91,8 @@ def histogram_bin_edges(
     """The edges that `histogram` uses for the same arguments.
 
     For float32 and float64 input they are NumPy's, bit for bit. Narrower floats get float32
-    edges, and integers float64. Explicit edges are returned as given.
+    edges, and integers float64. Explicit edges are returned as given. The result is differentiable
+    in `min`, `max` and explicit edges, and with an automatic range in the extremes of `input`.
 
     Examples:
       >>> jaxops.histogram_bin_edges(jnp.array([1.0, 3.0, jnp.inf]), bins=4)
@@ -102,7 +105,7 @@ def histogram_bin_edges(
     x, where = padding.pad_reduction(op, x.shape, x, where) or (x, where)
     x = tracing.narrow_integers(x)
     bin_spec, arrays = precompute_bins(bin_spec, arrays, x.dtype, with_edges=True)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return compute_edges(bin_spec, validation.normalise_axis_name(axis_name), x, arrays, where)
 
 
@@ -135,7 +138,7 @@ def histogram_bin_index(
     where = validation.validate_broadcastable(op, "where", where, ("bool",), x.shape)
     x, axis_name = tracing.narrow_integers(x), validation.normalise_axis_name(axis_name)
     bin_spec, arrays = precompute_bins(bin_spec, arrays, x.dtype)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return compute_bin_indices(bin_spec, axis_name, x, arrays, where)
 
 
@@ -199,7 +202,7 @@ def histogramdd(
     columns = [precompute_bins(*column, x.dtype, density_dtype, True) for column in columns]
     bin_specs, arrays = zip(*columns, strict=True)
     spec = HistogramSpec(bin_specs, density_dtype, True)
-    with tracing.name_scope(name):
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         counts = count_values(spec, arguments, x, arrays)
     return counts.values, counts.edges
 
@@ -226,5 +229,5 @@ def _split_ranges(ranges: Any, column_count: int) -> list[Any]:
         return [(None, None) if pair is None else pair for pair in ranges]
     raise ValueError(
         f"histogramdd: `ranges` must be {column_count} pairs or {2 * column_count} bounds, "
-        f"got {ranges}. Pass (min, max) or None for each column."
+        f"got {validation.describe_value(ranges)}. Pass (min, max) or None for each column."
     )

@@ -118,6 +118,13 @@ def gather_values(
     return jnp.where(is_in_bounds, take_along_last_axis(values, indices, is_tangent), fill_value)
 
 
+def gather_slices(x: Array, axis: int, indices: Array, fill_value: Array) -> Array:
+    """`gather_values` along `axis`. `indices` is 1-d, and `fill_value` broadcasts to a slice."""
+    slices = jnp.moveaxis(sharding.replicate_axes(x, [axis]), axis, -1)
+    values = gather_values(slices, indices, fill_value.astype(x.dtype)[..., None])
+    return jnp.moveaxis(values, -1, axis)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _compact(operation: Compaction, operands: CompactionOperands) -> CompactionOutputs:
     return apply_operation(operation, operands, AxisSpec(operands.keys.ndim - 1))
