@@ -1,7 +1,7 @@
 """Exact, fast counting, histograms, quantiles, unique, runs and grouping for JAX."""
 
 from jaxops._core.validation import RangeError
-from jaxops._ops.comparison import (
+from jaxops._ops.comparison.api import (
     equal,
     greater_equal,
     greater_than,
@@ -9,17 +9,22 @@ from jaxops._ops.comparison import (
     less_than,
     not_equal,
 )
-from jaxops._ops.counting import bincount, joint_count, number_count
-from jaxops._ops.grouping import AlignedGroups, Groups, align_groups, group_by
-from jaxops._ops.histograms import histogram, histogram_bin_edges, histogram_bin_index, histogramdd
-from jaxops._ops.masks import Selection, masked_select, nonzero
-from jaxops._ops.one_hot import one_hot
-from jaxops._ops.quantile import median, quantile
-from jaxops._ops.runs import Runs, run_length_decode, run_length_encode, unique_consecutive
-from jaxops._ops.segments import segment_reduce
-from jaxops._ops.streaming import StreamingHistogram
-from jaxops._ops.tally import Tally
-from jaxops._ops.unique import Unique, unique, unique_all
+from jaxops._ops.counting.api import bincount, joint_count, number_count
+from jaxops._ops.grouping.api import AlignedGroups, Groups, align_groups, group_by
+from jaxops._ops.histograms.api import (
+    histogram,
+    histogram_bin_edges,
+    histogram_bin_index,
+    histogramdd,
+)
+from jaxops._ops.nonzero.api import Selection, masked_select, nonzero
+from jaxops._ops.one_hot.api import one_hot
+from jaxops._ops.quantiles.api import median, quantile
+from jaxops._ops.runs.api import Runs, run_length_decode, run_length_encode, unique_consecutive
+from jaxops._ops.segments.api import segment_reduce
+from jaxops._ops.totals.streaming_api import StreamingHistogram
+from jaxops._ops.totals.tally_api import Tally
+from jaxops._ops.unique.api import Unique, unique, unique_all
 
 __version__ = "0.3.0.dev0"
 

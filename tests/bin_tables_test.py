@@ -11,7 +11,7 @@ import jaxops
 from jaxops._algorithms.binning import constants
 from jaxops._algorithms.binning.bins import compute_bins
 from jaxops._algorithms.binning.table import TableHeader
-from jaxops._ops.bin_arguments import validate_bins
+from jaxops._ops.histograms.arguments import validate_bins
 from pallas_kernels.histogram.problem import InputColumn
 
 BIN_COUNT = 40

@@ -18,8 +18,8 @@ from jax.experimental import checkify
 from jax.test_util import check_grads
 
 import jaxops
-from jaxops._algorithms.selection.position import Position, encode_q
 from jaxops._numerics import decimals
+from jaxops._ops.quantiles.position import Position, encode_q
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
 Q = [0, 0.1, 0.5, 1 / 3, 0.999, 1]

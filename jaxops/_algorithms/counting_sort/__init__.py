@@ -1,1 +1,0 @@
-"""The counting-sort family: ranks each id among its equals."""

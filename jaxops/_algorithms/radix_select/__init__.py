@@ -1,0 +1,1 @@
+"""Finds the elements at given ranks."""

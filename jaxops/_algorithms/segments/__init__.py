@@ -1,1 +1,0 @@
-"""Reductions per segment, composed from the histogram family."""

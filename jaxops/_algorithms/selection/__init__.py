@@ -1,1 +1,0 @@
-"""Order statistics: the elements of given ranks, and the quantiles between them."""

@@ -1,0 +1,1 @@
+"""Stable sorts: the counting sort, and the radix sort that repeats it."""

@@ -1,1 +1,0 @@
-"""The additive encodings that `Tally` and `StreamingHistogram` store as their leaves."""

@@ -1,1 +1,0 @@
-"""Distinct values: count and compact if the range is small, else sort and encode runs."""

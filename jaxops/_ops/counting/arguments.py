@@ -1,0 +1,71 @@
+"""Validates the keywords that every counting op shares."""
+
+import math
+
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxops._core import dispatch, padding, tracing, validation
+from jaxops._core.operation import AxisName
+from jaxops._ops.counting.counts import CountArguments, CountOptions
+
+_MAX_INTEGER_WEIGHT_COUNT = 2**31 - 1  # so that a 64-bit accumulator cannot overflow
+
+
+def validate_count_arguments(
+    op: str,
+    names: tuple[str, str],
+    shape: tuple[int, ...],
+    sizes: tuple[int, ...],
+    weights: ArrayLike | None,
+    where: ArrayLike | None,
+    axis: validation.Axes,
+    axis_name: AxisName,
+    implementation: str | None,
+    weights_name: str = "weights",
+) -> CountArguments:
+    """`names` are the op's parameter names for the data, of `shape`, and for `sizes`."""
+    reduction_axes = validation.validate_axes(op, axis, len(shape))
+    kinds: tuple[validation.Kind, ...] = ("bool", "integer", "float")
+    has_python_weight = isinstance(weights, float) and not isinstance(weights, np.generic)
+    if isinstance(weights, int):  # unlike an int64 array, it does not ask for 64-bit sums
+        weights = tracing.narrow_integers(np.asarray(weights))
+    weights = validation.validate_broadcastable(op, weights_name, weights, kinds, shape)
+    where = validation.validate_broadcastable(op, "where", where, ("bool",), shape)
+    batch_shape = tuple(size for axis, size in enumerate(shape) if axis not in reduction_axes)
+    validation.check_output_size(op, names[1], sizes, validation.MAX_BIN_COUNT)
+    validation.check_output_size(op, names[1], batch_shape + sizes)
+
+    axis_name = validation.normalise_axis_name(axis_name)
+    row_length = math.prod(shape[axis] for axis in reduction_axes)
+    row_length *= 1 if axis_name is None else lax.axis_size(axis_name)
+    kind = "bool" if weights is None else validation.get_kind(weights.dtype)
+    if kind == "bool":
+        validation.check_count_fits_dtype(op, names[0], row_length, tracing.get_default_int())
+    elif (
+        kind == "integer"
+        and validation.is_static(row_length)
+        and row_length > _MAX_INTEGER_WEIGHT_COUNT
+    ):
+        raise ValueError(
+            f"{op}: integer `{weights_name}` are summed over at most {_MAX_INTEGER_WEIGHT_COUNT} "
+            f"elements, got {row_length}. Split the input, or use float {weights_name}."
+        )
+    request = dispatch.create_request(op, implementation)
+    options = CountOptions(request, reduction_axes, axis_name, weights_name, has_python_weight)
+    return CountArguments(options, weights, where)
+
+
+def pad_count_arguments[T](
+    shape: tuple[int, ...], data: T, arguments: CountArguments
+) -> tuple[T, CountArguments]:
+    """Applies `padding.pad_reduction` to an op's `data`, a pytree, and to its weights and mask."""
+    options, weights, where = arguments
+    if len(options.reduction_axes) < len(shape):
+        return data, arguments
+    padded = padding.pad_reduction(options.request.op, shape, (data, weights), where)
+    if padded is None:
+        return data, arguments
+    (data, weights), where = padded
+    return data, CountArguments(options._replace(reduction_axes=(0,)), weights, where)

@@ -1,0 +1,1 @@
+"""`group_by` and `align_groups`."""

@@ -1,0 +1,1 @@
+"""`histogram`, `histogramdd`, `histogram_bin_edges` and `histogram_bin_index`."""

@@ -1,0 +1,1 @@
+"""`nonzero` and `masked_select`."""

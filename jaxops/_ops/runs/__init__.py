@@ -1,0 +1,1 @@
+"""`run_length_encode`, `run_length_decode` and `unique_consecutive`."""

@@ -1,0 +1,81 @@
+"""The jitted implementation of `segment_reduce`."""
+
+import functools
+import operator
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._core import invalid_values, tracing
+from jaxops._numerics import floats, sort_keys
+from jaxops._ops.counting.counts import CountArguments, CountOptions, Counts, jit_counting
+from jaxops._ops.segments.moments import MomentSpec, compute_moments
+from jaxops._ops.segments.reductions import Segments
+
+type Reduction = Literal["sum", "mean", "var", "std", "min", "max"]
+
+
+class SegmentSpec(NamedTuple):
+    segment_count: int
+    reduction: Reduction
+    dtype: np.dtype  # of the results, except that a minimum or maximum narrows as its input does
+
+
+@jit_counting
+def reduce_segments(
+    spec: SegmentSpec, arguments: CountArguments, ids: Array, fill_value: Array | None
+) -> Counts:
+    """Reduces `arguments.weights`, whose leading axes are those of `ids`."""
+    options, values, where = arguments
+    assert values is not None
+    expand = functools.partial(lax.expand_dims, dimensions=range(ids.ndim, values.ndim))
+    ids, where = jax.tree.map(lambda x: expand(lax.broadcast_to_rank(x, ids.ndim)), (ids, where))
+    segments = Segments(spec.segment_count, options, ids, where)
+    counts = overflows = None
+    if spec.reduction == "sum":
+        results, overflows, _ = segments.sum_values(values)
+    elif spec.reduction in ("min", "max"):
+        results = _find_extrema(spec, options, values, ids, where)
+    else:
+        counts = segments.count_elements()
+        moment_spec = MomentSpec(spec.segment_count, options, spec.reduction, spec.dtype)
+        results = compute_moments(moment_spec, values, ids, where, jnp.maximum(counts, 1)).values
+        if fill_value is None:
+            results = invalid_values.fill_invalid(counts == 0, results)
+    results = jnp.moveaxis(results, -1, 0)
+    if fill_value is not None:
+        is_empty = (segments.count_elements() if counts is None else counts) == 0
+        fill_value = fill_value.astype(results.dtype)
+        results = jnp.where(jnp.moveaxis(is_empty, -1, 0), fill_value, results)
+    return Counts(results, overflows, [])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _find_extrema(
+    spec: SegmentSpec, options: CountOptions, values: Array, ids: Array, where: Array | None
+) -> Array:
+    segments = Segments(spec.segment_count, options, ids, where)
+    return segments.find_extrema(values, spec.reduction == "max")
+
+
+@_find_extrema.defjvp
+@tracing.use_standard_promotion()
+def _compute_extrema_jvp(
+    spec: SegmentSpec,
+    options: CountOptions,
+    primals: tuple[Array, Array, Array | None],
+    tangents: tuple[Array, ...],
+) -> tuple[Array, Array]:
+    """The tangent is a mean over the elements that tie for the extremum."""
+    result = _find_extrema(spec, options, *primals)
+    values, ids, where = primals
+    segments = Segments(spec.segment_count, options, ids, where)
+    extrema = segments.gather_results(floats.widen_to_float32(lax.stop_gradient(result)))
+    values = lax.stop_gradient(values)
+    is_tied = sort_keys.compare_floats(operator.eq, values, extrema) | jnp.isnan(values)
+    tangent = jnp.where(is_tied, tangents[0].astype(extrema.dtype), 0)
+    counts = jnp.maximum(segments.count_elements(is_tied), 1)
+    return result, segments.average_tangents(tangent, counts).astype(result.dtype)

@@ -1,0 +1,1 @@
+"""`Tally` and `StreamingHistogram`, and the additive encodings that are their leaves."""

@@ -1,0 +1,1 @@
+"""`unique` and `unique_all`."""
