@@ -19,7 +19,7 @@ lint: $(VENV)/has-lint$(JAX)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-benchmark: $(VENV)/has-peers$(JAX)
+benchmark: $(VENV)/has-baselines$(JAX)
 	$(BIN)/python benchmarks/cpu.py $(ARGS)
 
 $(BIN)/python:

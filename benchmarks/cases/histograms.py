@@ -178,7 +178,7 @@ def build_many_histograms(rng, n, variant="histogram", count=16):
 
 
 def build_histogramdd_columns(rng, n, columns=32):
-    """`jnp.histogramdd` allocates 3 or more cells per column, which is too many to compare."""
+    """`jnp.histogramdd` allocates 3 or more bins per column, which is too many to compare."""
     bins = [2] * 12 + [1] * (columns - 12)
     x = generate_values(rng, n // columns * columns).reshape(-1, columns)
     return Workload((x,), lambda x, **kwargs: jaxops.histogramdd(x, bins, **kwargs)[0], {})

@@ -21,7 +21,7 @@ from jaxops._core.tracing import (
 )
 from pallas_kernels.sizes import is_static
 
-MAX_BIN_COUNT = 2**28
+MAX_TOTAL_BIN_COUNT = 2**28
 MAX_OUTPUT_SIZE = 2**42
 _MAX_SEQUENCE_LENGTH = 2**26 + 1
 
@@ -210,7 +210,7 @@ def validate_static_int(op: str, name: str, value: Any) -> int:
 
 
 def validate_size(
-    op: str, name: str, value: object, minimum: int = 0, maximum: int = MAX_BIN_COUNT
+    op: str, name: str, value: object, minimum: int = 0, maximum: int = MAX_TOTAL_BIN_COUNT
 ) -> int:
     if jax.export.is_symbolic_dim(value):
         return cast(int, value)

@@ -1,1 +1,1 @@
-"""The public ops: each checks its arguments and calls the engine."""
+"""The public ops, a package for each. Its `api.py` has the docstrings and the validation."""

@@ -28,7 +28,7 @@ MUTATIONS = [
     (MAPPERS, "jnp.where(x != x, np.int32(self.interval_count + 2), rank)", "rank", "HistogramTestXla"),
     (MAPPERS, "jnp.minimum(rank, header.reachable_count.astype(np.int32))", "rank", "HistogramTestXla and integers"),
     (MAPPERS, "is_kept &= mask", "pass", "CountingTestXla and masks"),
-    (MAPPERS, "is_in_cell = probe < end", "is_in_cell = probe < end - 1", "LookupTestXla"),
+    (MAPPERS, "is_in_entry = probe < end", "is_in_entry = probe < end - 1", "LookupTestXla"),
     (MAPPERS, "jnp.minimum(probe, self.interval_count)", "probe", "LookupTestXla"),
     (f"{BINNING}/lookup.py", "capacity = 2**spec.step_count - 1", "capacity = 2**spec.step_count", "LookupTestXla"),
     (f"{BINNING}/thresholds.py", "xp.maximum(underestimate, overestimate)", "underestimate", "HistogramTestXla and skewed_edges"),

@@ -37,7 +37,7 @@ class BinSpec(NamedTuple):
         lookup = plan_lookup(self.bin_count)
         if not self.has_edges or self.has_fast_path is not None or lookup is None:
             return self
-        is_large = is_static(element_count) and element_count >= 4 * lookup.cell_count
+        is_large = is_static(element_count) and element_count >= 4 * lookup.entry_count
         return self._replace(lookup=lookup) if is_large else self
 
     def create_mapper(self, counts_outliers: bool = False) -> ThresholdMapper:

@@ -13,7 +13,7 @@ from jaxops._algorithms.binning.lookup import plan_lookup
 from jaxops._algorithms.binning.operation import BinOperands
 from jaxops._algorithms.binning.table import TableHeader
 
-_MAX_BIN_COUNT = 2**18  # a larger table would slow compilation down
+_MAX_CONSTANT_BIN_COUNT = 2**18  # a larger table would slow compilation down
 _MAX_LOOKUP_STEP_COUNT = 4
 
 type _Contents = tuple[bytes, np.dtype] | None
@@ -27,7 +27,7 @@ def precompute_bins(
     with_edges: bool = False,
 ) -> tuple[BinSpec, BinArrays]:
     """Replaces `arrays` with the bins that they describe, if those are known while tracing."""
-    if spec.uses_data_range or spec.error_message or spec.bin_count > _MAX_BIN_COUNT:
+    if spec.uses_data_range or spec.error_message or spec.bin_count > _MAX_CONSTANT_BIN_COUNT:
         return spec, arrays
     contents = [
         None

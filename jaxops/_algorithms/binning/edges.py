@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxops._numerics import floats
 from jaxops._numerics.namespace import get_namespace
 
-MAX_BIN_COUNT = 2**26  # see `_multiply_exactly`
+MAX_INTERVAL_COUNT = 2**26  # see `_multiply_exactly`
 _SCALE_EXPONENT = 600  # scales tiny bounds out of the subnormal range
 
 

@@ -98,7 +98,9 @@ class ComputeBins(Operation[BinOperands, BinOutputs]):
             for bound, offset in ((low.high, -0.5), (high.high, 0.5))
         ]
         padded = spacing.compute_even_edges(start, stop, bin_count, self.edge_dtype, in_float32)
-        edges = prevent_fusion(padded)[: bin_count + 1]  # or XLA removes the padding
+        # Without the barrier, XLA would fuse the slice into the loop that computes the edges. That
+        # loop would then have an odd length, which the CPU does not vectorise.
+        edges = prevent_fusion(padded)[: bin_count + 1]
         index = spacing.get_edge_indices(bin_count, xp)
         keys = thresholds.convert_edges(padded, dtype).make_exclusive(index == bin_count)
         if is_float:

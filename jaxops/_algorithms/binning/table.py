@@ -1,4 +1,4 @@
-"""The format of a threshold table: the first key of each bin, any lookup cells, then a header."""
+"""The format of a threshold table: the first key of each bin, any lookup entries, then a header."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Self
@@ -10,12 +10,12 @@ from jaxops._algorithms.binning.edges import get_padded_edge_count
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.namespace import get_namespace, prevent_fusion
 
-_RANK_BITS = 16  # a lookup cell is `threshold_count << _RANK_BITS | first_rank`
+_RANK_BITS = 16  # a lookup entry is `threshold_count << _RANK_BITS | first_rank`
 
 
 class LookupSpec(NamedTuple):
-    cell_count: int
-    step_count: int  # comparisons per value; a cell holds fewer than 2**step_count thresholds
+    entry_count: int
+    step_count: int  # comparisons per value; an entry holds fewer than 2**step_count thresholds
     is_logarithmic: bool | None = None  # None if only the header knows
 
 
@@ -28,7 +28,7 @@ class TableHeader(NamedTuple):
     origin: Array  # for integer data: the key that coordinates are measured from
     shift: Array  # a float: position = (coordinate + shift) * scale
     scale: Array  # a float
-    is_logarithmic: Array  # if non-zero, cell = (the coordinate's key >> key_shift) - key_offset
+    is_logarithmic: Array  # if non-zero, index = (the coordinate's key >> key_shift) - key_offset
     key_shift: Array
     key_offset: Array
 
@@ -41,14 +41,16 @@ class TableHeader(NamedTuple):
         return cls(*[get_namespace(key).zeros((), key.dtype)] * len(cls._fields))
 
 
-def get_cell_offset(bin_count: int) -> int:
-    """The index of the first lookup cell."""
+def get_lookup_offset(bin_count: int) -> int:
+    """The index of the first lookup entry."""
     return get_padded_edge_count(bin_count)
 
 
 def get_table_size(bin_count: int, lookup: LookupSpec | None) -> int:
     return (
-        get_cell_offset(bin_count) + (lookup.cell_count if lookup else 0) + len(TableHeader._fields)
+        get_lookup_offset(bin_count)
+        + (lookup.entry_count if lookup else 0)
+        + len(TableHeader._fields)
     )
 
 
@@ -58,12 +60,12 @@ def pack_table(entries: Array, header: TableHeader) -> Array:
     return xp.concatenate([prevent_fusion(entries), words])  # or each consumer recomputes them
 
 
-def pack_cells(first_ranks: Array, threshold_counts: Array) -> Array:
+def pack_lookup_entries(first_ranks: Array, threshold_counts: Array) -> Array:
     return threshold_counts << _RANK_BITS | first_ranks
 
 
-def unpack_cells(entries: Array) -> tuple[Array, Array]:
-    """The number of thresholds in earlier cells, and in this one."""
+def unpack_lookup_entries(entries: Array) -> tuple[Array, Array]:
+    """The number of thresholds in earlier entries, and in this one."""
     entries = entries.astype(np.int32)
     return entries & 2**_RANK_BITS - 1, entries >> _RANK_BITS
 
@@ -77,7 +79,7 @@ def to_coordinate(x: Array, origin: Array) -> Array:
 
 
 def compute_position(coordinate: Array, header: TableHeader) -> Array:
-    """The approximate index of a bin, or of a linear cell.
+    """The approximate index of a bin, or of a linear entry.
 
     It is monotonic in `coordinate`, and has no multiply-add that a compiler could fuse.
     """
@@ -102,22 +104,26 @@ def is_scale_safe(scale: Array) -> Array:
     return (scale >= info.tiny) & (scale < 2.0 ** (info.maxexp - 28))
 
 
-def compute_cell(
+def compute_lookup_index(
     coordinate: Array, header: TableHeader, spec: LookupSpec, is_cpu: bool = False
 ) -> Array:
-    xp, last_cell = get_namespace(coordinate), spec.cell_count - 1
+    xp, last_index = get_namespace(coordinate), spec.entry_count - 1
 
-    def compute_linear_cell() -> Array:
-        position = clamp_position(compute_position(coordinate, header), last_cell)
+    def compute_linear_lookup_index() -> Array:
+        position = clamp_position(compute_position(coordinate, header), last_index)
         # XLA's saturating conversion is slow on the CPU.
         return round_position(xp.floor(position)) if is_cpu else position.astype(np.int32)
 
-    def compute_logarithmic_cell() -> Array:
-        cell = (sort_keys.to_key(coordinate) >> header.key_shift) - header.key_offset
-        return xp.minimum(xp.maximum(cell, 0), last_cell).astype(np.int32)
+    def compute_logarithmic_lookup_index() -> Array:
+        lookup_index = (sort_keys.to_key(coordinate) >> header.key_shift) - header.key_offset
+        return xp.minimum(xp.maximum(lookup_index, 0), last_index).astype(np.int32)
 
     if spec.is_logarithmic is None:
         return xp.where(
-            header.is_logarithmic != 0, compute_logarithmic_cell(), compute_linear_cell()
+            header.is_logarithmic != 0,
+            compute_logarithmic_lookup_index(),
+            compute_linear_lookup_index(),
         )
-    return compute_logarithmic_cell() if spec.is_logarithmic else compute_linear_cell()
+    return (
+        compute_logarithmic_lookup_index() if spec.is_logarithmic else compute_linear_lookup_index()
+    )

@@ -123,19 +123,21 @@ class ThresholdMapper:
     def _rank_by_lookup(
         self, table: TableView, header: TableHeader, coordinate: Array, key: Array
     ) -> Array:
-        """Reads the value's cell, then searches only the thresholds in that cell."""
+        """Reads the value's entry, then searches only the thresholds in that entry."""
         assert self.lookup is not None
-        cell = table_format.compute_cell(coordinate, header, self.lookup, table.is_gather_slow)
-        entry = table.take(cell + table_format.get_cell_offset(self.interval_count))
-        rank, threshold_count = table_format.unpack_cells(entry)
+        lookup_index = table_format.compute_lookup_index(
+            coordinate, header, self.lookup, table.is_gather_slow
+        )
+        entry = table.take(lookup_index + table_format.get_lookup_offset(self.interval_count))
+        rank, threshold_count = table_format.unpack_lookup_entries(entry)
         end = rank + threshold_count
         for step in (1 << power for power in reversed(range(self.lookup.step_count))):
             probe = rank + (step - 1)
             if table.is_gather_slow:  # a select would become a branch; later thresholds are larger
                 is_reached = key >= table.take(jnp.minimum(probe, self.interval_count))
-            else:  # most cells are empty, and their values all read index 0 with no bank conflict
-                is_in_cell = probe < end
-                is_reached = is_in_cell & (key >= table.take(jnp.where(is_in_cell, probe, 0)))
+            else:  # most entries are empty, and their values all read index 0 with no bank conflict
+                is_in_entry = probe < end
+                is_reached = is_in_entry & (key >= table.take(jnp.where(is_in_entry, probe, 0)))
             rank += is_reached.astype(np.int32) * step
         return jnp.minimum(rank, end) if table.is_gather_slow else rank
 

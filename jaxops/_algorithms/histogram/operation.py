@@ -72,20 +72,20 @@ class Histogram(Operation[HistogramOperands, HistogramOutputs]):
     ) -> HistogramOutputs:
         target = context.target
         build = functools.partial(build_problem, self.mappers, context.axes, operands)
-        solve = functools.partial(solve_problem, target=target, request=self.request)
+        run = functools.partial(run_histogram, target=target, request=self.request)
         if operands.weights is None:
-            return HistogramOutputs(*solve(build(), self._convert_counts))
+            return HistogramOutputs(*run(build(), self._convert_counts))
         if target.flushes_subnormals and self.dtype == np.float64:
-            (sums,) = solve(subnormal_sums.split_subnormal_bins(build(_widen_to_float64)))
+            (sums,) = run(subnormal_sums.split_subnormal_bins(build(_widen_to_float64)))
             totals = subnormal_sums.merge_subnormal_sums(*jnp.split(sums, 2, -1))
             return HistogramOutputs(totals.to_array())
         if floats.is_float(self.dtype):
             problem = build(floats.to_float64 if target.flushes_subnormals else _widen_to_float64)
-            return HistogramOutputs(*solve(problem, lambda x: [floats.from_float64(x, self.dtype)]))
+            return HistogramOutputs(*run(problem, lambda x: [floats.from_float64(x, self.dtype)]))
         if operands.weights.dtype.itemsize < 8:
-            return HistogramOutputs(*solve(build(lambda w: w.astype(np.int64)), self._split_carry))
-        (low,) = solve(build(lambda w: (w & (2**32 - 1)).astype(np.int64)))
-        (high,) = solve(build(lambda w: (w >> 32).astype(np.int64)))
+            return HistogramOutputs(*run(build(lambda w: w.astype(np.int64)), self._split_carry))
+        (low,) = run(build(lambda w: (w & (2**32 - 1)).astype(np.int64)))
+        (high,) = run(build(lambda w: (w >> 32).astype(np.int64)))
         return _propagate_carry(low, high, 0)
 
     def _convert_counts(self, counts: Array) -> Sequence[Array]:
@@ -186,7 +186,7 @@ def _keep_results(results: Array) -> Sequence[Array]:
     return [results]
 
 
-def solve_problem(
+def run_histogram(
     problem: HistogramProblem,
     epilogue: cpu.Epilogue = _keep_results,
     *,
@@ -203,12 +203,12 @@ def solve_problem(
             return epilogue(run().reshape(shape))
         if target.uses_symbolic_blocks:
             return symbolic_blocks.compute_histogram(
-                problem, epilogue, lambda block: _solve_with_xla(block, _keep_results, target)[0]
+                problem, epilogue, lambda block: _run_with_xla(block, _keep_results, target)[0]
             )
-        return _solve_with_xla(problem, epilogue, target)
+        return _run_with_xla(problem, epilogue, target)
 
 
-def _solve_with_xla(
+def _run_with_xla(
     problem: HistogramProblem, epilogue: cpu.Epilogue, target: Target
 ) -> Sequence[Array]:
     if feature_rows.is_applicable(problem, target):

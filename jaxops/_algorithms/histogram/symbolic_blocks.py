@@ -23,7 +23,7 @@ type _Origin = dict[int, Array]  # the start of a block, by axis
 
 
 def compute_histogram(
-    problem: HistogramProblem, epilogue: Epilogue, solve_block: Callable[[HistogramProblem], Array]
+    problem: HistogramProblem, epilogue: Epilogue, count_block: Callable[[HistogramProblem], Array]
 ) -> Sequence[Array]:
     block_shape = _select_block_shape(problem)
     block_results_shape = (*(block_shape[axis] for axis in problem.batch_axes), problem.bin_count)
@@ -34,7 +34,7 @@ def compute_histogram(
     def write_rows(row_origin: _Origin, outputs: Sequence[Array]) -> Sequence[Array]:
         def add_block(origin: _Origin, results: Array) -> Array:
             block = _slice_problem(problem, arrays, block_shape, row_origin | origin)
-            return combine(results, solve_block(block))
+            return combine(results, count_block(block))
 
         empty = jnp.full(block_results_shape, problem.identity)
         results = _for_each_block(problem, block_shape, problem.reduction_axes, add_block, empty)

@@ -36,7 +36,7 @@ from pallas_kernels.histogram.config import TritonConfig
 from pallas_kernels.sizes import is_static
 
 # Fits the CPU's per-partition histogram, and the shared memory of every supported GPU.
-_MAX_BIN_COUNT = 20_000
+_MAX_PASS_BIN_COUNT = 20_000
 _MAX_DIGIT_BITS = 14
 _MAX_UNROLLED_PASS_COUNT = 5
 _MAX_COMPARISON_COUNT = 1 << 25  # XLA may store one byte for each
@@ -177,7 +177,9 @@ def select_by_radix(
         get_rank_count(spec.method, q),
         row_count if is_static(row_count) else _SYMBOLIC_ROW_COUNT,
         row_length,
-        TritonConfig().max_bin_count if spec.request.name.startswith("triton") else _MAX_BIN_COUNT,
+        TritonConfig().max_bin_count
+        if spec.request.name.startswith("triton")
+        else _MAX_PASS_BIN_COUNT,
     )
     histogram = Histogram((plan.mapper,), spec.count_dtype, spec.request)
     masks, row_axes = () if mask is None else (mask,), AxisSpec(len(axes.batch_axes))

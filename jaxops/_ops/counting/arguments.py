@@ -34,7 +34,7 @@ def validate_count_arguments(
     weights = validation.validate_broadcastable(op, weights_name, weights, kinds, shape)
     where = validation.validate_broadcastable(op, "where", where, ("bool",), shape)
     batch_shape = tuple(size for axis, size in enumerate(shape) if axis not in reduction_axes)
-    validation.check_output_size(op, names[1], sizes, validation.MAX_BIN_COUNT)
+    validation.check_output_size(op, names[1], sizes, validation.MAX_TOTAL_BIN_COUNT)
     validation.check_output_size(op, names[1], batch_shape + sizes)
 
     axis_name = validation.normalise_axis_name(axis_name)

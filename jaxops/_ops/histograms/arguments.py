@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._algorithms.binning.bins import BinArrays, BinSpec
-from jaxops._algorithms.binning.edges import MAX_BIN_COUNT
+from jaxops._algorithms.binning.edges import MAX_INTERVAL_COUNT
 from jaxops._core import tracing, validation
 from jaxops._core.validation import RangeError
 from jaxops._numerics import double_double
@@ -34,7 +34,7 @@ def validate_bins(
             )
         return _validate_edges(op, bins)
     bins = validation.validate_static_int(op, "bins", bins)
-    bins = validation.validate_size(op, "bins", bins, minimum=1, maximum=MAX_BIN_COUNT)
+    bins = validation.validate_size(op, "bins", bins, minimum=1, maximum=MAX_INTERVAL_COUNT)
     if lacks_max:
         raise RangeError(
             f"{op}: {range_name} must include an upper bound, got {low} and None. Pass `max` too."
@@ -97,9 +97,9 @@ def _encode_range(op: str, name: str, low: int | float, high: int | float) -> An
 def _validate_edges(op: str, edges: Any) -> tuple[BinSpec, BinArrays]:
     edges = validation.validate_array_like(op, "bins", edges, _REAL)
     validation.validate_static_int(op, "len(bins)", edges.size)
-    if edges.ndim != 1 or not 2 <= edges.size <= MAX_BIN_COUNT + 1:
+    if edges.ndim != 1 or not 2 <= edges.size <= MAX_INTERVAL_COUNT + 1:
         raise ValueError(
-            f"{op}: edges in `bins` must be 1-d, from 2 to {MAX_BIN_COUNT + 1} of them, "
+            f"{op}: edges in `bins` must be 1-d, from 2 to {MAX_INTERVAL_COUNT + 1} of them, "
             f"got shape {edges.shape}. Pass one more edge than there are bins."
         )
     message = f"{op}: edges in `bins` must not decrease or be NaN, got {{}}. Sort them."

@@ -134,7 +134,7 @@ def unique_consecutive(
             padded_size = min(length, tracing.round_up_size(size))
         else:
             size = padded_size = validation.validate_output_length(op, size, slice_shape)
-        spec = encoding.UniqueSpec(padded_size, axis, dtype, return_inverse, return_counts)
+        spec = encoding.ConsecutiveSpec(padded_size, axis, dtype, return_inverse, return_counts)
         values, inverse, counts = encoding.find_unique_runs(request, spec, x, where, fill_value)
         if padded_size != size:
             values, counts = truncate_arrays(size, axis or 0, (values, counts))

@@ -30,7 +30,7 @@ def encode_rows(
     return outputs._replace(inverse=outputs.inverse.reshape(x.shape))
 
 
-class UniqueSpec(NamedTuple):
+class ConsecutiveSpec(NamedTuple):
     size: int
     axis: int | None
     dtype: np.dtype
@@ -81,7 +81,7 @@ def count_runs(
 @tracing.jit_implementation(0, 1)
 def find_unique_runs(
     request: ImplementationRequest,
-    spec: UniqueSpec,
+    spec: ConsecutiveSpec,
     x: Array,
     where: Array | None,
     fill_value: Array,

@@ -15,7 +15,7 @@ from jaxops._algorithms.histogram.operation import (
     HistogramOperands,
     HistogramOutputs,
     build_problem,
-    solve_problem,
+    run_histogram,
 )
 from jaxops._core import dispatch
 from jaxops._core.operation import AxisName, LoweringContext, Operation, OutputTypes
@@ -116,7 +116,7 @@ class TermSum(Operation[TermOperands, HistogramOutputs]):
         if self.term == "split_value":
             problem = subnormal_sums.split_subnormal_bins(problem, HEADROOM_BITS)
         return HistogramOutputs(
-            *solve_problem(problem, target=context.target, request=self.request)
+            *run_histogram(problem, target=context.target, request=self.request)
         )
 
     def _compute_terms(self, values: Array, center: Center) -> Array:

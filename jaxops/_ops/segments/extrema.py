@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
-from jaxops._algorithms.histogram.operation import HistogramOperands, build_problem, solve_problem
+from jaxops._algorithms.histogram.operation import HistogramOperands, build_problem, run_histogram
 from jaxops._core import dispatch, validation
 from jaxops._core.operation import AxisName, LoweringContext, Operation, OutputTypes
 from jaxops._numerics import floats, radix_keys, sort_keys
@@ -40,7 +40,7 @@ class SegmentExtremum(Operation[HistogramOperands, ExtremumKeys]):
         mappers = [IdentityMapper(self.segment_count)]
         problem = build_problem(mappers, context.axes, operands, self._encode_values)
         problem = dataclasses.replace(problem, reduction="min")
-        return ExtremumKeys(*solve_problem(problem, target=context.target, request=self.request))
+        return ExtremumKeys(*run_histogram(problem, target=context.target, request=self.request))
 
     def reduce_shards(self, outputs: ExtremumKeys, axis_name: AxisName) -> ExtremumKeys:
         return ExtremumKeys(lax.pmin(outputs.keys, axis_name))

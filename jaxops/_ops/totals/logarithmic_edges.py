@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from jaxops._algorithms.binning.edges import MAX_BIN_COUNT
+from jaxops._algorithms.binning.edges import MAX_INTERVAL_COUNT
 from jaxops._core import tracing, validation
 
 _OP = "StreamingHistogram.logarithmic"
@@ -28,10 +28,10 @@ def compute_logarithmic_edges(
         )
     ratio = (1 + (error - _ROUNDING_MARGIN)) / (1 - (error - _ROUNDING_MARGIN))
     max_edge_count = math.ceil((math.log(high) - math.log(low)) / math.log(ratio)) + 1
-    if 2 * max_edge_count + 1 > MAX_BIN_COUNT:
+    if 2 * max_edge_count + 1 > MAX_INTERVAL_COUNT:
         raise ValueError(
-            f"{_OP}: `relative_error` must need at most {MAX_BIN_COUNT} bins, got {error}, which "
-            f"needs {2 * max_edge_count - 1}. Pass a larger one, or closer magnitudes."
+            f"{_OP}: `relative_error` must need at most {MAX_INTERVAL_COUNT} bins, got {error}, "
+            f"which needs {2 * max_edge_count - 1}. Pass a larger one, or closer magnitudes."
         )
     # Unlike `np.geomspace`, multiplication gives the same bits on every host, so histograms merge.
     edges = np.cumprod(np.append(low, np.full(max_edge_count, ratio)))

@@ -28,19 +28,19 @@ class QuantileOperands(NamedTuple):
     q_words: Array
 
 
-class Quantiles(NamedTuple):
+class Estimates(NamedTuple):
     values: Array
     is_invalid: Array  # `q` is outside [0, 1]
     slopes: Array  # the derivatives of `values` in `q`
 
 
 @dataclasses.dataclass(frozen=True)
-class InterpolateQuantiles(Operation[QuantileOperands, Quantiles]):
+class InterpolateQuantiles(Operation[QuantileOperands, Estimates]):
     has_edges: bool
     q_epsilon: float  # of the dtype that `q` was given in
     dtype: np.dtype
 
-    output_class = Quantiles
+    output_class = Estimates
     runs_per_shard = False
 
     def get_output_types(self, operands: QuantileOperands) -> OutputTypes:
@@ -51,10 +51,10 @@ class InterpolateQuantiles(Operation[QuantileOperands, Quantiles]):
             "slopes": jax.ShapeDtypeStruct(shape, self.dtype),
         }
 
-    def compute_outputs(self, context: LoweringContext, operands: QuantileOperands) -> Quantiles:
+    def compute_outputs(self, context: LoweringContext, operands: QuantileOperands) -> Estimates:
         return context.axes.map_rows(self._interpolate_row, operands)
 
-    def _interpolate_row(self, operands: QuantileOperands) -> Quantiles:
+    def _interpolate_row(self, operands: QuantileOperands) -> Estimates:
         counts, q = (
             operands.totals.to_float(_FLOAT64),
             DoubleDouble.from_words(operands.q_words).high,
@@ -80,7 +80,7 @@ class InterpolateQuantiles(Operation[QuantileOperands, Quantiles]):
         index = jnp.searchsorted(inclusive_sum, jnp.minimum(rank, total - 0.5), side="right")
         slope = (edges[index + 1] - edges[index]) * (total / counts[index])
         has_slope = jnp.isfinite(value) & jnp.isfinite(slope) & ~operands.is_logarithmic
-        return Quantiles(
+        return Estimates(
             floats.from_float64(value, self.dtype),
             ~((q >= 0) & (q <= 1)),
             jnp.where(has_slope, slope, 0).astype(self.dtype),

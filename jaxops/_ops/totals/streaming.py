@@ -169,7 +169,7 @@ def merge_histograms(
 
 
 @tracing.jit_implementation(0, 1)
-def compute_quantiles(
+def estimate_quantiles(
     q_epsilon: float,
     dtype: np.dtype,
     leaves: HistogramLeaves,

@@ -162,7 +162,7 @@ class StreamingHistogram(FlaxSerializable):
         q_epsilon, q_words = float(jnp.finfo(q.dtype).eps) if is_float else 0.0, encode_values(q)
         dtype, traced_q = _select_quantile_dtype(leaves), None if tracing.is_concrete(q) else q
         with tracing.name_scope(name), tracing.allow_parameter_transfers(leaves.words):
-            return streaming.compute_quantiles(q_epsilon, dtype, leaves, q_words, traced_q)
+            return streaming.estimate_quantiles(q_epsilon, dtype, leaves, q_words, traced_q)
 
     @property
     def counts(self) -> Tally:

@@ -42,7 +42,7 @@ def _should_count(spec: UniqueSpec, x: Array) -> bool:
         return False
     limit = _MAX_KEY_COUNT_FOR_SYMBOLIC_SIZE
     if is_static(x.size):
-        limit = min(_MAX_KEYS_PER_ELEMENT * x.size, validation.MAX_BIN_COUNT)
+        limit = min(_MAX_KEYS_PER_ELEMENT * x.size, validation.MAX_TOTAL_BIN_COUNT)
     return 0 < words.get_key_count(x.dtype, spec.upper_range) <= limit
 
 
