@@ -4,14 +4,10 @@ import numpy as np
 from jax import export
 
 
-def is_static(*sizes: int) -> bool:
-    """Whether no size is a symbolic dimension of `jax.export`."""
-    return not any(map(export.is_symbolic_dim, sizes))
-
-
 def select_index_dtype(size: int) -> np.dtype:
     """int32 if it can index `size` elements with headroom for one more tile, else int64."""
-    return np.dtype(np.int32 if is_static(size) and size < 2**31 - 2**24 else np.int64)
+    is_small = not export.is_symbolic_dim(size) and size < 2**31 - 2**24
+    return np.dtype(np.int32 if is_small else np.int64)
 
 
 def floor_power_of_two(x: int) -> int:

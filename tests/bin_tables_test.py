@@ -12,7 +12,6 @@ from jaxops._algorithms.binning import constants
 from jaxops._algorithms.binning.bins import compute_bins
 from jaxops._algorithms.binning.table import TableHeader
 from jaxops._ops.histograms.arguments import validate_bins
-from pallas_kernels.histogram.problem import InputColumn
 
 BIN_COUNT = 40
 LENGTH = 8200  # enough for a lookup table of traced edges, on the CPU too
@@ -103,7 +102,7 @@ class ConstantTableTest(support.TestCase):
     @support.parameterize_dtypes([np.dtype(t) for t in ("f4", "f8", "i2", "u4", "i8")])
     def test_numpy_and_xla_compute_the_same_thresholds_and_edges(self, dtype):
         compute = jax.jit(
-            lambda spec, arrays: compute_bins(spec, arrays, InputColumn(jnp.zeros((0, 1), dtype))),
+            lambda spec, arrays: compute_bins(spec, arrays, jnp.zeros((0, 1), dtype)),
             static_argnums=0,
         )
         bounds = [(0, 255), (-1.5, 7.25), (3, 3), (-(2**62) - 1, 2**70 + 1), (1e-320, 3e-40)]

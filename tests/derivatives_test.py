@@ -1,8 +1,6 @@
 """First and second derivatives in every float argument match finite differences away from ties."""
 
-import dataclasses
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +11,7 @@ from hypothesis import strategies as st
 from properties_test import draw_examples
 
 import jaxops
-from jaxops._core.operation import Operation
-from jaxops._core.primitive import apply_operation
+from jaxops._core.deferred import call_deferred
 
 STEP = 2.0**-20
 ROW_LENGTH = 9
@@ -127,25 +124,16 @@ class SegmentDerivativeTest(support.TestCase):
             self.assert_eager_and_jit_equal(gradient, values, expected=expected, rtol=1e-15)
 
 
-class _Outputs(NamedTuple):
-    values: jax.Array
-
-
-@dataclasses.dataclass(frozen=True)
-class _Square(Operation):
-    output_class = _Outputs
-
-    def get_output_types(self, operands):
-        return {"values": jax.ShapeDtypeStruct((), np.float32)}
-
-    def compute_outputs(self, context, operands):
-        return _Outputs(operands**2)
+def square_value(_, x):
+    return x**2
 
 
 class OperationTest(support.TestCase):
     def test_an_operation_with_no_derivative_rule_refuses_a_tangent(self):
-        square = lambda x: apply_operation(_Square(), x).values
-        with self.assertRaisesRegex(NotImplementedError, "_Square has no derivative rule"):
+        square = lambda x: call_deferred(square_value, None, jnp.asarray(x))
+        with self.assertRaisesRegex(
+            NotImplementedError, r"square_value\(None\) has no derivative rule"
+        ):
             jax.grad(square)(jnp.float32(3))
         self.assertEqual(jax.grad(lambda x: x * square(jax.lax.stop_gradient(x)))(3.0), 9)
 

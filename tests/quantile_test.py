@@ -19,7 +19,8 @@ from jax.test_util import check_grads
 
 import jaxops
 from jaxops._numerics import decimals
-from jaxops._ops.quantiles.position import Position, encode_q
+from jaxops._ops.quantiles.fractions import encode_q
+from jaxops._ops.quantiles.position import QuantileRanks
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
 Q = [0, 0.1, 0.5, 1 / 3, 0.999, 1]
@@ -247,9 +248,9 @@ class QuantileValueTest(support.TestCase):
 
     def test_ranks_past_2_31_are_exact(self):
         with jax.enable_x64(True):
-            position = Position(jnp.asarray(encode_q([0.75])), jnp.asarray(2**40 + 2))
+            arguments = jnp.asarray(encode_q("", np.array([0.75]))), jnp.asarray(2**40 + 2)
             expected = np.array([3 * 2**38, 3 * 2**38 + 1])
-            self.assert_arrays_equal(position.compute_ranks("linear"), expected)
+            self.assert_arrays_equal(QuantileRanks("linear").compute_ranks(*arguments), expected)
 
     def test_rows_past_2_31_elements_are_counted_in_64_bits_with_x64_off(self):
         x = jax.ShapeDtypeStruct((4, 2**30), np.int8)

@@ -177,7 +177,7 @@ class KernelRunTestCase(TestCase):
 def use_accelerator_algorithms():
     """Runs, on the CPU, the XLA compositions that are selected for GPUs and TPUs."""
     jax.clear_caches()
-    with mock.patch.object(Target, "uses_cpu_implementation", False):
+    with mock.patch.object(Target, "is_single_cpu", False):
         try:
             yield
         finally:

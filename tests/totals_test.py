@@ -302,7 +302,7 @@ class StreamingHistogramTest(_TotalsTestCase):
         empty, x = StreamingHistogram.empty(edges), TIMESTAMPS.astype(dtype)
         for histogram in call_eagerly_and_jitted(StreamingHistogram.add, empty, x):
             self.assert_arrays_equal(histogram.to_numpy()[0], expected)
-            self.assert_arrays_equal(histogram.given_edges, edges, dtype=np.array(edges).dtype)
+            self.assert_arrays_equal(histogram.edges, edges, dtype=np.array(edges).dtype)
 
     def test_concrete_64_bit_data_keeps_its_full_width_with_x64_off(self):
         by_bounds = StreamingHistogram.empty(10, 1.7e9, 1.7e9 + 600)
@@ -328,15 +328,9 @@ class StreamingHistogramTest(_TotalsTestCase):
         get_tail = lambda h: h.quantile([1 - 2**-31, 1 - 2**-33])
         self.assert_eager_and_jit_equal(get_tail, histogram, expected=[1, np.inf], rtol=1e-6)
 
-    def test_bounds_and_given_edges_are_readable(self):
-        by_bounds, by_edges = StreamingHistogram.empty(2, -1, 3), StreamingHistogram.empty([0, 1])
-        expected = np.uint32([[0, 0xBFF00000, 0, 0], [0, 0x40080000, 0, 0]])
-        self.assert_eager_and_jit_equal(lambda h: h.bounds, by_bounds, expected=expected)
-        self.assert_eager_and_jit_equal(lambda h: h.edges, by_bounds, expected=[-1, 1, 3])
-        self.assert_eager_and_jit_equal(lambda h: h.given_edges, by_edges, expected=[0, 1])
-        self.assertEqual(by_edges.given_edges.dtype, np.int32)
-        self.assertEqual(StreamingHistogram.empty(VALUES[:2]).given_edges.dtype, np.float32)
-        self.assertEqual((by_bounds.given_edges, by_edges.bounds), (None, None))
+    def test_given_edges_keep_their_dtype(self):
+        self.assertEqual(StreamingHistogram.empty([0, 1]).edges.dtype, np.int32)
+        self.assertEqual(StreamingHistogram.empty(VALUES[:2]).edges.dtype, np.float32)
 
     @parameterize_bin_specs
     def test_reset_keeps_the_bins(self, spec):

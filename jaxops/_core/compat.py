@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax._src import checkify, config, core, dispatch, sharding_impls
 from jax.experimental.xla_metadata import set_xla_metadata, xla_metadata_call
 from jax.extend.core import Primitive
@@ -13,6 +13,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jaxops._core import tracing
 from pallas_kernels.gpu_spec import get_device_ordinal
 
 # Before JAX 0.12, a fused concatenation on the CPU can be a hundred times slower than its parts.
@@ -80,6 +81,27 @@ def call_row_loop[T](run_loop: Callable[[T], T], state: T) -> T:
     return run_loop(state)
 
 
+def increment_at(counts: Array, indices: Array) -> Array:
+    """Adds 1 to the vector `counts` at each of `indices`, `[n, 1]`, that is in bounds.
+
+    On the CPU, `scatter_add` would fill an array with ones and load each, and takes half as long
+    again. This scatter ignores its updates, so it is given `indices`, which have the same dtype.
+    """
+
+    def apply_increment(counts: Array, indices: Array) -> Array:
+        numbers, shape = lax.ScatterDimensionNumbers((), (0,), (0,)), indices.shape[:1]
+        return lax.scatter_apply(
+            counts, indices, _add_one, numbers, update_shape=shape, mode="drop"
+        )
+
+    scatter = jax.make_jaxpr(apply_increment)(counts, indices).eqns[-1]
+    return scatter.primitive.bind(counts, indices, indices[:, 0], **scatter.params)
+
+
+def _add_one(count: Array) -> Array:
+    return count + 1
+
+
 def match_varying_axes(*arrays: Array) -> list[Array]:
     """Inside `shard_map`, marks the arrays as varying over the same mesh axes."""
     return list(core.auto_insert_reshard(*arrays))
@@ -89,6 +111,20 @@ def match_varying_axes(*arrays: Array) -> list[Array]:
 def use_empty_mesh() -> Iterator[None]:
     """Hides the caller's mesh from code that sees one shard."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+
+
+@contextlib.contextmanager
+def use_lowering_settings() -> Iterator[None]:
+    """The settings under which an operation's body is traced, whatever the caller's are."""
+    with (
+        use_empty_mesh(),
+        config._check_vma(False),
+        jax.enable_x64(True),
+        tracing.use_standard_promotion(),
+        # Pallas keeps a kernel's refs and closure in its jaxpr, which JAX would report as a leak.
+        jax.check_tracer_leaks(False),
+    ):
         yield
 
 
@@ -133,9 +169,7 @@ def lower_with_x64(
                 lowering_cache={}, cached_primitive_lowerings={}
             ),
         )
-    # Pallas keeps a kernel's refs and closure in its jaxpr, which JAX would report as a leak.
-    no_leak_check = jax.check_tracer_leaks(False)
-    with use_empty_mesh(), config._check_vma(False), jax.enable_x64(True), no_leak_check:
+    with use_lowering_settings():
         return mlir.lower_fun(function)(ctx, *values)
 
 

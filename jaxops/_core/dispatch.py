@@ -1,9 +1,8 @@
-"""Selects the implementation of a kernel family (XLA or a GPU kernel) at lowering time."""
+"""Selects and logs every algorithm: a GPU kernel, or one of an op's compositions in XLA."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -52,7 +51,7 @@ def get_unavailable_reason[P, R](kernel: Kernel[P, R], target: Target) -> str | 
     return reason or (None if target.platform == "cuda" else "it needs an NVIDIA GPU")
 
 
-def select_implementation[P, R](
+def _select_requested[P, R](
     candidates: Sequence[Kernel[P, R]], problem: P, target: Target, request: ImplementationRequest
 ) -> tuple[Kernel[P, R] | None, str]:
     """Returns one of `candidates`, which are in order of preference, or None for XLA; and why."""
@@ -98,17 +97,38 @@ def _select_fastest[P, R](
     return None, "; ".join(reasons)
 
 
-@contextlib.contextmanager
-def use_implementation[P, R](
+class Algorithm[R](NamedTuple):
+    name: str  # a kernel's name, or "xla/" and the method
+    run: Callable[[], R]
+    is_applicable: bool = True
+    reason: str | None = None  # why it is applicable, or is not
+
+
+def select_kernel[P, R, T](
     candidates: Sequence[Kernel[P, R]],
     problem: P,
     target: Target,
     request: ImplementationRequest,
-    description: str,
-) -> Iterator[Callable[[], R] | None]:
-    """Selects and logs an implementation. Yields a function that runs it, or None for XLA."""
-    kernel, reason = select_implementation(candidates, problem, target, request)
-    name = "xla" if kernel is None else kernel.name
-    _logger.debug("%s: %s %s (%s)", request.op, name, description, reason)
-    with jax.named_scope(f"jaxops-{name}"):
-        yield None if kernel is None else lambda: kernel.run(problem, target.gpu or H100)
+    convert_result: Callable[[R], T],
+) -> Algorithm[T]:
+    """The algorithm that runs one of `candidates`. It is not applicable if XLA should run."""
+    kernel, reason = _select_requested(candidates, problem, target, request)
+
+    def run_kernel() -> T:
+        assert kernel is not None
+        return convert_result(kernel.run(problem, target.gpu or H100))
+
+    return Algorithm(kernel.name if kernel else "", run_kernel, kernel is not None, reason)
+
+
+def run_first_applicable[R](op: str, description: str, *algorithms: Algorithm[R]) -> R:
+    """Logs the algorithm's name, with the reasons that led to it, and names a scope after it."""
+    index, selected = next((i, x) for i, x in enumerate(algorithms) if x.is_applicable)
+    reasons = "; ".join(x.reason for x in algorithms[: index + 1] if x.reason)
+    log_algorithm(op, selected.name, description + f" ({reasons})" * bool(reasons))
+    with jax.named_scope(f"jaxops-{selected.name}"):
+        return selected.run()
+
+
+def log_algorithm(op: str, name: str, description: str) -> None:
+    _logger.debug("%s: %s %s", op, name, description)

@@ -6,7 +6,8 @@ the device that will run it, and an operation may compute in 64 bits while the c
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -16,8 +17,9 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.tree_util import PyTreeDef, keystr
 
-from jaxops._core import compat, sharding, tracing
+from jaxops._core import compat, sharding
 from jaxops._core.fingerprint import compute_fingerprint
 from jaxops._core.operation import (
     AxisName,
@@ -27,8 +29,8 @@ from jaxops._core.operation import (
     Operation,
     Target,
 )
+from jaxops._numerics.sizes import is_static
 from pallas_kernels.gpu_spec import GpuSpec
-from pallas_kernels.sizes import is_static
 
 _operation_p = Primitive("jaxops")
 _operation_p.multiple_results = True
@@ -39,51 +41,73 @@ def apply_operation[Operands, Outputs](
     operation: Operation[Operands, Outputs],
     operands: Operands,
     axes: AxisSpec = _SINGLE_ROW,
+    *,
+    axis_name: AxisName = None,
     target: Target | None = None,
+    unused_outputs: Collection[str] = (),
 ) -> Outputs:
-    """`target` is for an operation that is part of another, which is being lowered."""
+    """Runs `operation` on each row, and also reduces across the mapped `axis_name`.
+
+    An operation that is part of another, which is being lowered, needs that one's `target`. JAX
+    removes no dead code there, so it also needs the field names of its `unused_outputs`.
+    """
+    if axis_name is not None:
+        if isinstance(operation, CollectiveOperation):
+            return operation.compute_across_shards(axes, operands, axis_name, target)
+        outputs = apply_operation(operation, operands, axes, target=target)
+        return operation.reduce_shards(outputs, axis_name)
     leaves, operand_tree = jax.tree.flatten(operands)
-    call = _Call(operation, axes, operand_tree, tuple(operation.get_output_types(operands)), target)
+    paths, output_tree = jax.tree.flatten_with_path(_get_output_types(operation, axes, operands))
+    indices = [i for i, (path, _) in enumerate(paths) if keystr(path)[1:] not in unused_outputs]
+    call = _Call(operation, axes, operand_tree, output_tree, tuple(indices), target)
     return call.unflatten_outputs(call.bind(*leaves))
+
+
+def _get_output_types(operation: Operation[Any, Any], axes: AxisSpec, operands: object) -> Any:
+    return operation.get_output_types(
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes.rank :], x.dtype), operands)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """The primitive's parameter. It converts between JAX's flat lists and named fields."""
+    """The primitive's parameter. It converts between JAX's flat lists and pytrees."""
 
     operation: Operation[Any, Any]
     axes: AxisSpec
-    operand_tree: jax.tree_util.PyTreeDef
-    requested_outputs: tuple[str, ...]
+    operand_tree: PyTreeDef
+    output_tree: PyTreeDef
+    output_indices: tuple[int, ...]  # the leaves of `output_tree` that the program uses
     target: Target | None = None  # set for one shard of a call that is already being lowered
 
     def bind(self, *leaves: Array) -> list[Array]:
         aligned = sharding.align_operands(self.axes, compat.match_varying_axes(*leaves))
         return _operation_p.bind(*aligned, call=self)
 
-    def unflatten_outputs(self, outputs: Sequence[Array]) -> Any:
-        output_class: Any = self.operation.output_class
-        fields = dict(zip(self.requested_outputs, outputs, strict=True))
-        return output_class(*map(fields.get, output_class._fields))
+    def unflatten_outputs(self, outputs: Sequence[object]) -> Any:
+        leaves = dict(zip(self.output_indices, outputs, strict=True))
+        return self.output_tree.unflatten(map(leaves.get, range(self.output_tree.num_leaves)))
 
     def flatten_outputs(self, outputs: object) -> list[Array]:
-        return [getattr(outputs, name) for name in self.requested_outputs]
+        return list(map(self.output_tree.flatten_up_to(outputs).__getitem__, self.output_indices))
+
+    def get_output_types(self, leaves: Sequence[object]) -> list[Array]:
+        operands = self.operand_tree.unflatten(leaves)
+        return self.flatten_outputs(_get_output_types(self.operation, self.axes, operands))
 
     def compute_outputs(self, target: Target, *leaves: Array) -> list[Array]:
-        context = LoweringContext(target, self.axes, self.requested_outputs)
+        types = self.unflatten_outputs(self.get_output_types(leaves))
+        context = LoweringContext(target, self.axes, self.axes.get_batch_shape(leaves), types)
         operands = self.operand_tree.unflatten(leaves)
         return self.flatten_outputs(self.operation.compute_outputs(context, operands))
 
     def compute_across_shards(self, leaves: Sequence[Array], axis_name: AxisName) -> list[Array]:
-        if isinstance(self.operation, CollectiveOperation):
-            assert self.target is not None
-            context = LoweringContext(self.target, self.axes, self.requested_outputs)
-            operands = self.operand_tree.unflatten(leaves)
-            outputs = self.operation.compute_across_shards(context, operands, axis_name)
-        else:
-            outputs = self.unflatten_outputs(self.bind(*leaves))
-            outputs = self.operation.reduce_shards(outputs, axis_name)
-        return self.flatten_outputs(outputs)
+        operands = self.operand_tree.unflatten(leaves)
+        return self.flatten_outputs(
+            apply_operation(
+                self.operation, operands, self.axes, axis_name=axis_name, target=self.target
+            )
+        )
 
     @property
     def linear_index(self) -> int | None:
@@ -93,15 +117,13 @@ class _Call:
 
 
 def _evaluate_abstractly(*types: ShapedArray, call: _Call) -> list[ShapedArray]:
-    shape = call.axes.get_shape(types)
-    batch_shape = tuple(shape[axis] for axis in call.axes.batch_axes)
+    batch_shape = call.axes.get_batch_shape(types)
     output_sharding = sharding.get_output_sharding(call.axes, types)
-    core_types = call.operation.get_output_types(call.operand_tree.unflatten(types))
     return [
         types[0].update(
             shape=batch_shape + x.shape, dtype=x.dtype, weak_type=False, sharding=output_sharding
         )
-        for x in map(core_types.__getitem__, call.requested_outputs)
+        for x in call.get_output_types(types)
     ]
 
 
@@ -126,7 +148,7 @@ def _compute_jvp(
     )
     if has_other_tangent and not call.operation.is_piecewise_constant:
         raise NotImplementedError(
-            f"jaxops: {type(call.operation).__name__} has no derivative rule. "
+            f"jaxops: {call.operation} has no derivative rule. "
             "Apply `jax.lax.stop_gradient` to its input."
         )
     if index is None or isinstance(tangent := tangents[index], ad.Zero):
@@ -153,11 +175,10 @@ def _remove_unused_outputs(
     if not any(is_used):
         return [False] * input_count, None
     if not call.axes.reduction_axes:  # `reduce_shards` may need every output
-        indices = [i for i, used in enumerate(is_used) if used]
-        names = tuple(call.requested_outputs[i] for i in indices)
+        indices = tuple(itertools.compress(call.output_indices, is_used))
         equation = equation.replace(
-            outvars=[equation.outvars[i] for i in indices],
-            params={"call": dataclasses.replace(call, requested_outputs=names)},
+            outvars=list(itertools.compress(equation.outvars, is_used)),
+            params={"call": dataclasses.replace(call, output_indices=indices)},
         )
     return [True] * input_count, equation
 
@@ -181,8 +202,7 @@ def _lower_call(
         fingerprint = compute_fingerprint(shard_call)
         return compat.lower_custom_partitioning(partitioned, fingerprint, ctx, *values)
     target = target._replace(is_unpartitioned=placement.is_unpartitioned)
-    with tracing.use_standard_promotion():
-        return compat.lower_with_x64(functools.partial(call.compute_outputs, target), ctx, *values)
+    return compat.lower_with_x64(functools.partial(call.compute_outputs, target), ctx, *values)
 
 
 _operation_p.def_impl(functools.partial(compat.apply_eagerly, _operation_p))

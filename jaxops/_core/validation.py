@@ -19,7 +19,7 @@ from jaxops._core.tracing import (
     is_concrete,
     use_standard_promotion,
 )
-from pallas_kernels.sizes import is_static
+from jaxops._numerics.sizes import is_static
 
 MAX_TOTAL_BIN_COUNT = 2**28
 MAX_OUTPUT_SIZE = 2**42

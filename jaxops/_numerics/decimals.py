@@ -25,6 +25,11 @@ def widen_as_decimal(x: Array) -> Array:
     return xp.where(rounds_to_x, decimal, wide)
 
 
+def is_short_decimal(x: Array) -> Array:
+    """Whether float64 `x` is a decimal of at most six places, but for its own rounding."""
+    return abs(x * _DENOMINATOR - get_namespace(x).rint(x * _DENOMINATOR)) <= 2.0**-31 * abs(x)
+
+
 def widen_list_items[T](items: T) -> T:
     """Applies `widen_as_decimal` to the float32 items of a list that also has other items.
 

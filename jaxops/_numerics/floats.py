@@ -47,6 +47,11 @@ def widen_to_float32(x: Array) -> Array:
     return x if x.dtype.itemsize >= 4 else widen_float(x, np.float32)
 
 
+def is_nan(x: Array) -> Array:
+    wide = widen_to_float32(x)
+    return wide != wide
+
+
 def multiply_unfused(x: Array, y: Array | float) -> Array:
     """`x * y`. The select keeps compilers from fusing it into a sum, which would round less."""
     product = x * y

@@ -1,13 +1,15 @@
 """Gathers and scatters without `jax.numpy`'s index normalisation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxops._numerics import floats
+from jaxops._numerics.sizes import is_static
 
 
 def take(table: Array, index: Array) -> Array:
@@ -53,16 +55,21 @@ def take_rows(table: Array, index: Array) -> Array:
     return lax.gather(rows, index[..., None], numbers, sizes, mode="promise_in_bounds")
 
 
-def take_along_last_axis(x: Array, index: Array, is_tangent: bool = False) -> Array:
-    """`x[..., index]`, row by row. An index that is out of bounds is clamped.
+def gather_values(
+    values: Array, indices: Array, fill_value: Array, is_tangent: bool = False
+) -> Array:
+    """`values[..., indices]`, row by row, with `fill_value` where an index is out of bounds.
 
     A JVP rule must set `is_tangent`, since JAX cannot transpose a gather of bit patterns.
     """
+    length = values.shape[-1]
+    if length == 0:
+        return jnp.broadcast_to(fill_value, (*values.shape[:-1], indices.shape[-1]))
     # `checkify` would report an index that only the gather clamps.
-    index = jnp.clip(lax.broadcast_to_rank(index, x.ndim), 0, x.shape[-1] - 1)
-    if is_tangent or not jnp.issubdtype(x.dtype, jnp.inexact):
-        return _take_in_bounds(x, index)
-    return _take_bit_patterns(x, index)
+    clamped = jnp.clip(lax.broadcast_to_rank(indices, values.ndim), 0, length - 1)
+    has_bit_patterns = jnp.issubdtype(values.dtype, jnp.inexact) and not is_tangent
+    gathered = (_take_bit_patterns if has_bit_patterns else _take_in_bounds)(values, clamped)
+    return jnp.where((indices >= 0) & (indices < length), gathered, fill_value)
 
 
 def _take_in_bounds(x: Array, index: Array) -> Array:
@@ -107,6 +114,33 @@ def count_entries_at_most(
     return lax.fori_loop(np.int32(0), step_count, advance_counts, zeros)
 
 
+def search_sorted(entries: Array, keys: Array, method: str) -> Array:
+    """`jnp.searchsorted(entries, keys, "right")`, also for a symbolic number of entries."""
+    if is_static(entries.size):
+        return jnp.searchsorted(entries, keys, "right", method=method)
+    return count_entries_at_most(lambda index: take(entries, index), entries.size, keys)
+
+
+def unravel_index(index: Array, shape: Sequence[int | Array]) -> list[Array]:
+    """The row-major coordinates of `index >= 0`. The first may be out of bounds."""
+    coordinates = []
+    for size in shape[:0:-1]:
+        divisor = jnp.maximum(jnp.asarray(size, index.dtype), 1)
+        coordinates.append(lax.rem(index, divisor))
+        index = lax.div(index, divisor)
+    return [index, *reversed(coordinates)] if len(shape) else []
+
+
+def slice_block(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
+    """A dynamic slice of the leading axes of `x`, of which those of size 1 broadcast."""
+    indices: list[ArrayLike] = [np.zeros((), jnp.result_type(np.int32, *starts))] * x.ndim
+    shape = list(x.shape)
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        if shape[axis] != 1:
+            indices[axis], shape[axis] = start, size
+    return lax.dynamic_slice(x, indices, shape, allow_negative_indices=False)
+
+
 def scatter_permutation(values: Array, destination_indices: Array) -> Array:
     """The vector with `values[i]` at `destination_indices[i]`, which must be a permutation."""
     destinations = jnp.zeros_like(values).at[destination_indices]
@@ -128,24 +162,3 @@ def read_element(x: Array, index: Array) -> Array:
 
 def write_element(x: Array, index: Array, value: Array) -> Array:
     return lax.dynamic_update_slice(x, value, [index], allow_negative_indices=False)
-
-
-def increment_at(counts: Array, indices: Array) -> Array:
-    """Adds 1 to the vector `counts` at each of `indices`, `[n, 1]`, that is in bounds.
-
-    On the CPU, `scatter_add` would fill an array with ones and load each, and takes half as long
-    again. This scatter ignores its updates, so it is given `indices`, which have the same dtype.
-    """
-
-    def apply_increment(counts: Array, indices: Array) -> Array:
-        numbers, shape = lax.ScatterDimensionNumbers((), (0,), (0,)), indices.shape[:1]
-        return lax.scatter_apply(
-            counts, indices, _add_one, numbers, update_shape=shape, mode="drop"
-        )
-
-    scatter = jax.make_jaxpr(apply_increment)(counts, indices).eqns[-1]
-    return scatter.primitive.bind(counts, indices, indices[:, 0], **scatter.params)
-
-
-def _add_one(count: Array) -> Array:
-    return count + 1

@@ -13,6 +13,8 @@ from pallas_kernels.histogram.problem import HistogramProblem
 from pallas_kernels.kernel import Kernel
 from pallas_kernels.mosaic.support import BaseMosaicKernel
 
+_FEATURES_REASON = "it would transpose the features, and read the ids for each"
+
 
 @dataclasses.dataclass(frozen=True)
 class MosaicKernel(BaseMosaicKernel[HistogramProblem, Array]):
@@ -26,6 +28,8 @@ class MosaicKernel(BaseMosaicKernel[HistogramProblem, Array]):
         return problem.get_unsupported_dtype_reason()
 
     def get_slowdown_reason(self, problem: HistogramProblem, gpu: GpuSpec) -> str | None:
+        if problem.has_features:
+            return _FEATURES_REASON
         if problem.row_count * problem.bin_count <= self.config.max_free_bin_count:
             return None
         min_element_count = self.config.min_elements_per_bin * problem.bin_count
@@ -70,6 +74,8 @@ class TritonKernel(Kernel[HistogramProblem, Array]):
         limit = (
             config.max_fast_weighted_bin_count if problem.is_weighted else config.max_fast_bin_count
         )
+        if problem.has_features:
+            return _FEATURES_REASON
         if problem.bin_count > limit:
             return "XLA is faster with this many bins"
         return _get_small_input_reason(problem, config.min_element_count, config.min_row_length)

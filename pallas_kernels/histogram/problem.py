@@ -62,7 +62,7 @@ class HistogramProblem:
     is_weighted: bool
     dtype: np.dtype  # of the weights and the results; wide enough for any bin's sum
     reduction: Reduction = "sum"  # "min" takes int32 or int64 weights
-    has_lookup: bool = False  # a fast path uses one table entry as the index of another
+    gather_depth: int = 1  # the longest chain of dependent table reads in the fast path
 
     @property
     def batch_axes(self) -> tuple[int, ...]:
@@ -83,6 +83,12 @@ class HistogramProblem:
     @property
     def arrays(self) -> tuple[Array, ...]:
         return (*(column.array for column in self.columns), *self.tables)
+
+    @property
+    def has_features(self) -> bool:
+        """Whether the innermost axis is a batch axis along which the first column is constant."""
+        axes = [axis for axis, size in enumerate(self.shape) if size != 1]
+        return any(a in self.batch_axes and self.arrays[0].shape[a] == 1 for a in axes[-1:])
 
     @property
     def identity(self) -> np.generic:

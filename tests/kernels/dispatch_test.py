@@ -127,7 +127,9 @@ class RequestTest(support.TestCase):
     def test_selection_is_logged(self):
         with self.assertLogs("jaxops", logging.DEBUG) as logs:
             jaxops.number_count(np.arange(13), 11, implementation="xla")
-        self.assertIn("number_count: xla counts 1 rows of 13 into 11 bins", logs.output[0])
+        self.assertIn(
+            "number_count: xla/cpu-blocks counts 1 rows of 13 into 11 bins", logs.output[0]
+        )
 
     @parameterized.parameters(
         ("triton-interpret", 5000, "at most 4096 bins"), ("triton", 3, "needs an NVIDIA GPU")
@@ -146,7 +148,7 @@ class RequestTest(support.TestCase):
         """
         log = support.run_python("-c", program, JAXOPS_IMPLEMENTATION="triton-interpret").stderr
         expected = ["xla", "triton-interpret", "xla"] if HAS_TRITON else ["xla"]
-        self.assertEqual(re.findall(r"number_count: (\S+) counts", log), expected)
+        self.assertEqual(re.findall(r"number_count: ([\w-]+)\S* counts", log), expected)
         self.assertEqual("removed Pallas Triton" in log, not HAS_TRITON)
 
     def test_unknown_environment_variable_lists_the_names(self):

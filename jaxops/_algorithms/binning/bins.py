@@ -10,16 +10,14 @@ from jax import Array
 from jaxops._algorithms.binning import min_max
 from jaxops._algorithms.binning.derivatives import attach_derivatives
 from jaxops._algorithms.binning.lookup import plan_lookup
-from jaxops._algorithms.binning.operation import BinOperands, ComputeBins
+from jaxops._algorithms.binning.operation import BinOperands, TableSpec, compute_table
 from jaxops._algorithms.binning.table import LookupSpec
-from jaxops._algorithms.histogram.bin_mappers import ThresholdMapper
-from jaxops._core import invalid_values, tracing
+from jaxops._core import invalid_values
+from jaxops._core.deferred import call_deferred
 from jaxops._core.operation import AxisName
-from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.scaled_float import ScaledFloat
-from pallas_kernels.histogram.problem import InputColumn
-from pallas_kernels.sizes import is_static
+from jaxops._numerics.sizes import is_static
 
 
 class BinSpec(NamedTuple):
@@ -40,15 +38,6 @@ class BinSpec(NamedTuple):
         is_large = is_static(element_count) and element_count >= 4 * lookup.entry_count
         return self._replace(lookup=lookup) if is_large else self
 
-    def create_mapper(self, counts_outliers: bool = False) -> ThresholdMapper:
-        expects_fast_path = self.has_fast_path
-        if expects_fast_path is None:
-            expects_fast_path = not self.has_edges or self.lookup is not None
-        is_known = self.has_fast_path is not None
-        return ThresholdMapper(
-            self.bin_count, expects_fast_path, is_known, self.lookup, counts_outliers
-        )
-
 
 class Bins(NamedTuple):
     table: Array
@@ -66,29 +55,30 @@ class BinArrays(NamedTuple):
     constants: Bins | None = None  # replaces the other fields: see `precompute_bins`
 
 
-def create_operation(
+def create_table_spec(
     spec: BinSpec, operands: BinOperands, data_dtype: np.dtype, width_dtype: np.dtype | None
-) -> ComputeBins:
+) -> TableSpec:
     if operands.edges is not None:
         edge_dtype = operands.edges.dtype
     elif floats.is_float(data_dtype):
         edge_dtype = np.dtype(f"f{sort_keys.get_key_dtype(data_dtype).itemsize}")
     else:
         edge_dtype = np.dtype(np.float64)
-    return ComputeBins(spec.bin_count, data_dtype, edge_dtype, width_dtype, spec.lookup)
+    return TableSpec(spec.bin_count, data_dtype, edge_dtype, width_dtype, spec.lookup)
 
 
 def compute_bins(
     spec: BinSpec,
     arrays: BinArrays,
-    data: InputColumn,
+    points: Array,
     where: Array | None = None,
     axis_name: AxisName = None,
     width_dtype: np.dtype | None = None,
     min_max_keys: Array | None = None,
+    column_index: int = 0,
 ) -> Bins:
-    """The bins for `data`. Traced in a jitted implementation."""
-    data_dtype = data.array.dtype
+    """The bins for one column of `points`. Traced in a jitted implementation."""
+    data_dtype = points.dtype
     if arrays.constants is not None:
         # `jit_implementation` narrows a 64-bit table whose entries all fit 32 bits.
         table = arrays.constants.table.astype(sort_keys.get_key_dtype(data_dtype))
@@ -100,13 +90,13 @@ def compute_bins(
         is_required = None
         if arrays.min is not None and arrays.max is not None:
             is_required = jnp.all(arrays.min == 0) & jnp.all(arrays.max == 0)
-        keys = min_max.compute_min_max(data, where, axis_name, is_required)
+        keys = min_max.compute_min_max(points, column_index, where, axis_name, is_required)
         operands = operands._replace(min_max_keys=keys)
-    operation = create_operation(spec, operands, data_dtype, width_dtype)
-    outputs = apply_operation(operation, jax.lax.stop_gradient(operands))
+    table_spec = create_table_spec(spec, operands, data_dtype, width_dtype)
+    outputs = call_deferred(compute_table, table_spec, jax.lax.stop_gradient(operands))
     table, is_invalid = outputs.table, outputs.is_invalid
     edges, widths = attach_derivatives(
-        (outputs.edges, outputs.widths), operands, data, where, axis_name
+        (outputs.edges, outputs.widths), operands, points, column_index, where, axis_name
     )
     if spec.error_message is None:
         return Bins(table, edges, None, widths)
@@ -114,12 +104,3 @@ def compute_bins(
     is_invalid = invalid_values.reduce_invalid(is_invalid, axis_name)
     edges = invalid_values.fill_invalid(is_invalid, edges)
     return Bins(table, edges, is_invalid, widths)
-
-
-@tracing.jit_implementation(0, 1)
-def compute_edges(
-    spec: BinSpec, axis_name: AxisName, x: Array, arrays: BinArrays, where: Array | None
-) -> Array:
-    edges = compute_bins(spec, arrays, InputColumn(x[..., np.newaxis]), where, axis_name).edges
-    assert edges is not None
-    return edges

@@ -8,9 +8,9 @@ import functools
 import jax
 import numpy as np
 
-from jaxops._algorithms.binning.bins import BinArrays, Bins, BinSpec, create_operation
+from jaxops._algorithms.binning.bins import BinArrays, Bins, BinSpec, create_table_spec
 from jaxops._algorithms.binning.lookup import plan_lookup
-from jaxops._algorithms.binning.operation import BinOperands
+from jaxops._algorithms.binning.operation import BinOperands, compute_table
 from jaxops._algorithms.binning.table import TableHeader
 
 _MAX_CONSTANT_BIN_COUNT = 2**18  # a larger table would slow compilation down
@@ -49,10 +49,9 @@ def _compute_on_host(
         step_counts = range(1, _MAX_LOOKUP_STEP_COUNT + 1)
         candidates += [spec._replace(lookup=lookup._replace(step_count=n)) for n in step_counts]
     for candidate in (*candidates, spec):
+        table_spec = create_table_spec(candidate, operands, data_dtype, width_dtype)
         with np.errstate(all="ignore"):
-            outputs = create_operation(candidate, operands, data_dtype, width_dtype).compute_row(
-                operands
-            )
+            outputs = compute_table(table_spec, operands)
         header = TableHeader.read(outputs.table.__getitem__)
         if header.has_fast_path or len(candidates) == 1:
             break

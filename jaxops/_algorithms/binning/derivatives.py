@@ -17,7 +17,6 @@ from jaxops._core import compat, sharding, tracing
 from jaxops._core.operation import AxisName
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.scaled_float import ScaledFloat
-from pallas_kernels.histogram.problem import InputColumn
 
 type _EdgesAndWidths = tuple[Array, ScaledFloat | None]
 
@@ -25,7 +24,8 @@ type _EdgesAndWidths = tuple[Array, ScaledFloat | None]
 def attach_derivatives(
     outputs: _EdgesAndWidths,
     operands: BinOperands,
-    data: InputColumn,
+    points: Array,
+    column_index: int,
     where: Array | None,
     axis_name: AxisName,
 ) -> _EdgesAndWidths:
@@ -36,17 +36,14 @@ def attach_derivatives(
     with jax.enable_x64(True):  # the edges of integer data are float64
         parameters = operands.edges
         if parameters is None:
-            parameters = _stack_bounds(operands, data, where, axis_name, edges.dtype)
+            x = sharding.replicate_axes(points, [points.ndim - 1])[..., column_index]
+            parameters = _stack_bounds(operands, x, where, axis_name, edges.dtype)
         _, parameters = compat.match_varying_axes(edges, parameters)
         return _attach_tangents(operands.edges is None, outputs, parameters)
 
 
 def _stack_bounds(
-    operands: BinOperands,
-    data: InputColumn,
-    where: Array | None,
-    axis_name: AxisName,
-    dtype: np.dtype,
+    operands: BinOperands, x: Array, where: Array | None, axis_name: AxisName, dtype: np.dtype
 ) -> Array:
     """An array with the derivative of `[min, max]`. Its value is unused, so XLA removes it."""
     # A concrete bound is an array of words, and has no derivative.
@@ -55,9 +52,8 @@ def _stack_bounds(
         for bound in (operands.min, operands.max)
     ]
     given = jnp.stack([bound.astype(dtype) for bound in bounds])
-    if operands.min_max_keys is None or not floats.is_float(data.array.dtype):
+    if operands.min_max_keys is None or not floats.is_float(x.dtype):
         return given
-    x = sharding.replicate_axes(data.array, [data.array.ndim - 1])[..., data.column_index]
     extremes = _average_extremes(x, operands.min_max_keys, where, axis_name, dtype)
     is_automatic = (sort_keys.to_key(bounds[0]) == 0) & (sort_keys.to_key(bounds[1]) == 0)
     return jnp.where(is_automatic, extremes, given)

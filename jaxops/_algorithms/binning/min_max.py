@@ -11,10 +11,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxops._core import padding, tracing
-from jaxops._core.operation import AxisName, AxisSpec, LoweringContext, Operation, OutputTypes
+from jaxops._core.operation import AxisName, AxisSpec, LoweringContext, Operation
 from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats, sort_keys
-from pallas_kernels.histogram.problem import InputColumn
 
 _MAX_HOST_SIZE = 1 << 16  # copying this many ids to the host is faster than another dispatch
 
@@ -25,21 +24,16 @@ class _Operands(NamedTuple):
     is_required: Array | None  # if False, the pass over the data may be skipped
 
 
-class _Outputs(NamedTuple):
-    keys: Array
-
-
 @dataclasses.dataclass(frozen=True)
-class _MinMax(Operation[_Operands, _Outputs]):
+class _MinMax(Operation[_Operands, Array]):
     column_index: int
 
-    output_class = _Outputs
     is_piecewise_constant = True  # integer keys; the caller differentiates the bounds
 
-    def get_output_types(self, operands: _Operands) -> OutputTypes:
-        return {"keys": jax.ShapeDtypeStruct((2,), sort_keys.get_key_dtype(operands.data.dtype))}
+    def get_output_types(self, operands: _Operands) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((2,), sort_keys.get_key_dtype(operands.data.dtype))
 
-    def compute_outputs(self, context: LoweringContext, operands: _Operands) -> _Outputs:
+    def compute_outputs(self, context: LoweringContext, operands: _Operands) -> Array:
         axes, dtype = context.axes, sort_keys.get_key_dtype(operands.data.dtype)
         shape, identity = axes.get_shape(operands), np.array(np.iinfo(dtype).max, dtype)
 
@@ -57,12 +51,12 @@ class _MinMax(Operation[_Operands, _Outputs]):
             return jnp.stack(minima, axis=-1)
 
         if operands.is_required is None or not context.target.has_cheap_conditionals:
-            return _Outputs(reduce_keys())
-        empty = jnp.full((*(shape[axis] for axis in axes.batch_axes), 2), identity)
-        return _Outputs(lax.cond(operands.is_required.any(), reduce_keys, lambda: empty))
+            return reduce_keys()
+        empty = jnp.full((*context.batch_shape, 2), identity)
+        return lax.cond(operands.is_required.any(), reduce_keys, lambda: empty)
 
-    def reduce_shards(self, outputs: _Outputs, axis_name: AxisName) -> _Outputs:
-        return _Outputs(lax.pmin(outputs.keys, axis_name))
+    def reduce_shards(self, outputs: Array, axis_name: AxisName) -> Array:
+        return lax.pmin(outputs, axis_name)
 
 
 def _compute_minima(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
@@ -70,31 +64,21 @@ def _compute_minima(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
 
 
 def compute_min_max(
-    data: InputColumn,
+    points: Array,
+    column_index: int,
     mask: Array | None,
     axis_name: AxisName = None,
     is_required: Array | None = None,
+    batch_rank: int = 0,
 ) -> Array:
-    """Returns `[min_key, ~max_key]`. Both are minima, so one `pmin` combines shards."""
-    rank = data.array.ndim - 1
-    flags = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), (mask, is_required))
-    return _reduce_keys(_Operands(data.array, *flags), data.column_index, rank, axis_name)
+    """`[min_key, ~max_key]` of one column. Both are minima, so one `pmin` combines shards.
 
-
-def compute_column_min_max(points: Array, mask: Array | None, axis_name: AxisName) -> Array:
-    """`compute_min_max` of every column of `points`, in one pass."""
+    The last `batch_rank` axes before the column axis are not reduced.
+    """
     rank = points.ndim - 1
-    mask = None if mask is None else lax.broadcast_to_rank(mask, rank)[..., None]
-    return _reduce_keys(_Operands(points[..., None], mask, None), 0, rank, axis_name)
-
-
-def _reduce_keys(
-    operands: _Operands, column_index: int, reduced_rank: int, axis_name: AxisName
-) -> Array:
-    operation = _MinMax(column_index)
-    axes = AxisSpec(operands.data.ndim - 1, tuple(range(reduced_rank)))
-    outputs = apply_operation(operation, operands, axes)
-    return (outputs if axis_name is None else operation.reduce_shards(outputs, axis_name)).keys
+    flags = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), (mask, is_required))
+    operands, axes = _Operands(points, *flags), AxisSpec(rank, tuple(range(rank - batch_rank)))
+    return apply_operation(_MinMax(column_index), operands, axes, axis_name=axis_name)
 
 
 def decode_min_max(keys: Array, dtype: DTypeLike) -> tuple[Array, Array, Array]:
@@ -119,4 +103,4 @@ def get_id_range(ids: Array, where: Array | None = None) -> tuple[int, int]:
 
 @tracing.jit_implementation()
 def _compute_id_range(ids: Array, where: Array | None) -> tuple[Array, Array, Array]:
-    return decode_min_max(compute_min_max(InputColumn(ids[..., None]), where), ids.dtype)
+    return decode_min_max(compute_min_max(ids[..., None], 0, where), ids.dtype)

@@ -1,6 +1,5 @@
-"""The operation that computes a histogram's edges, their widths, and its threshold table."""
+"""Computes a histogram's edges, their widths, and its threshold table."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -9,8 +8,7 @@ from jax import Array
 
 from jaxops._algorithms.binning import edges as spacing
 from jaxops._algorithms.binning import lookup, min_max, thresholds
-from jaxops._algorithms.binning.table import LookupSpec, get_table_size
-from jaxops._core.operation import LoweringContext, Operation, OutputTypes
+from jaxops._algorithms.binning.table import LookupSpec
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.double_double import DoubleDouble
 from jaxops._numerics.namespace import get_namespace, prevent_fusion, select_tree
@@ -30,135 +28,114 @@ class BinOutputs(NamedTuple):
     table: Array
     edges: Array
     is_invalid: Array
-    width_mantissas: Array | None = None
-    width_exponents: Array | None = None
-
-    @property
-    def widths(self) -> ScaledFloat | None:
-        if self.width_mantissas is None or self.width_exponents is None:
-            return None
-        return ScaledFloat(self.width_mantissas, self.width_exponents)
+    widths: ScaledFloat | None
 
 
-@dataclasses.dataclass(frozen=True)
-class ComputeBins(Operation[BinOperands, BinOutputs]):
+class TableSpec(NamedTuple):
     bin_count: int
     data_dtype: np.dtype
     edge_dtype: np.dtype
     width_dtype: np.dtype | None  # None if the widths are not required
     lookup: LookupSpec | None = None  # only for explicit edges
 
-    output_class = BinOutputs
-    runs_per_shard = False
 
-    def get_output_types(self, operands: BinOperands) -> OutputTypes:
-        table_size = get_table_size(self.bin_count, self.lookup)
-        types = {
-            "table": jax.ShapeDtypeStruct((table_size,), sort_keys.get_key_dtype(self.data_dtype)),
-            "edges": jax.ShapeDtypeStruct((self.bin_count + 1,), self.edge_dtype),
-            "is_invalid": jax.ShapeDtypeStruct((), bool),
-        }
-        if self.width_dtype is not None:
-            types["width_mantissas"] = jax.ShapeDtypeStruct((self.bin_count,), self.width_dtype)
-            types["width_exponents"] = jax.ShapeDtypeStruct((self.bin_count,), np.int32)
-        return types
+def compute_table(spec: TableSpec, operands: BinOperands) -> BinOutputs:
+    """Needs x64, or runs in NumPy if `operands` are NumPy arrays."""
+    if operands.edges is None:
+        return _compute_equal_bins(spec, operands)
+    return compute_explicit_bins(spec, operands.edges)
 
-    def compute_outputs(self, context: LoweringContext, operands: BinOperands) -> BinOutputs:
-        return context.axes.map_rows(self.compute_row, operands)
 
-    def compute_row(self, operands: BinOperands) -> BinOutputs:
-        """Runs in NumPy if `operands` are NumPy arrays."""
-        if operands.edges is None:
-            return self._compute_equal_bins(operands)
-        return self._compute_explicit_bins(operands.edges)
+def compute_explicit_bins(
+    spec: TableSpec, edges: Array, residuals: Array | None = None
+) -> BinOutputs:
+    edges = prevent_fusion(edges)  # duplicates of the caller's arithmetic may round unequally
+    xp, key = get_namespace(edges), sort_keys.to_key(edges)
+    is_invalid = (key[1:] < key[:-1]).any() | (edges != edges).any()
+    padding = (0, spacing.get_padded_edge_count(spec.bin_count) - edges.size)
+    padded, residuals = jax.tree.map(lambda x: xp.pad(x, padding, "edge"), (edges, residuals))
+    is_last = spacing.get_edge_indices(spec.bin_count, xp) == spec.bin_count
+    keys = thresholds.convert_edges(padded, spec.data_dtype, residuals).make_exclusive(is_last)
+    first, last = DoubleDouble.from_array(edges[0]), DoubleDouble.from_array(edges[-1])
+    if spec.lookup is None:
+        table = thresholds.build_table(keys, spec.bin_count, first, last, spec.data_dtype)
+    else:
+        table = lookup.build_lookup_table(keys, spec.bin_count, spec.data_dtype, spec.lookup)
+    return BinOutputs(table, edges, is_invalid, _compute_widths(spec, edges))
 
-    def _compute_explicit_bins(self, edges: Array, residuals: Array | None = None) -> BinOutputs:
-        edges = prevent_fusion(edges)  # duplicates of the caller's arithmetic may round unequally
-        xp, key = get_namespace(edges), sort_keys.to_key(edges)
-        is_invalid = (key[1:] < key[:-1]).any() | (edges != edges).any()
-        padding = (0, spacing.get_padded_edge_count(self.bin_count) - edges.size)
-        padded, residuals = jax.tree.map(lambda x: xp.pad(x, padding, "edge"), (edges, residuals))
-        is_last = spacing.get_edge_indices(self.bin_count, xp) == self.bin_count
-        keys = thresholds.convert_edges(padded, self.data_dtype, residuals).make_exclusive(is_last)
-        first, last = DoubleDouble.from_array(edges[0]), DoubleDouble.from_array(edges[-1])
-        if self.lookup is None:
-            table = thresholds.build_table(keys, self.bin_count, first, last, self.data_dtype)
-        else:
-            table = lookup.build_lookup_table(keys, self.bin_count, self.data_dtype, self.lookup)
-        return BinOutputs(table, edges, is_invalid, *self._compute_widths(edges))
 
-    def _compute_equal_bins(self, operands: BinOperands) -> BinOutputs:
-        xp, bin_count, dtype = get_namespace(*operands), self.bin_count, self.data_dtype
-        is_float = floats.is_float(dtype)
-        low, high, is_data_range, is_invalid = self._select_range(operands)
-        in_float32 = is_data_range if self.edge_dtype == np.float32 and is_float else False
-        margin = xp.where(high.is_greater_than(low), 0.0, 0.5)  # an empty range is widened
-        start, stop = [
-            xp.where(margin > 0, spacing.round_intermediate(bound + offset, in_float32), bound)
-            for bound, offset in ((low.high, -0.5), (high.high, 0.5))
-        ]
-        padded = spacing.compute_even_edges(start, stop, bin_count, self.edge_dtype, in_float32)
-        # Without the barrier, XLA would fuse the slice into the loop that computes the edges. That
-        # loop would then have an odd length, which the CPU does not vectorise.
-        edges = prevent_fusion(padded)[: bin_count + 1]
-        index = spacing.get_edge_indices(bin_count, xp)
-        keys = thresholds.convert_edges(padded, dtype).make_exclusive(index == bin_count)
-        if is_float:
-            first, last = DoubleDouble.from_array(start), DoubleDouble.from_array(stop)
-            widths = self._compute_widths(edges)
-        else:
-            first, last = low._replace(low=low.low - margin), high._replace(low=high.low + margin)
-            # If `low == high`, all thresholds equal that value. Make those above index
-            # `bin_count // 2` exclusive, so that the value maps to bin `bin_count // 2`.
-            is_exclusive = (index == bin_count) | ((margin > 0) & (index > bin_count // 2))
-            bound_bits = max(map(_get_magnitude_bits, (operands.min, operands.max)))
-            exact = thresholds.divide_integer_range(low, high, bin_count, dtype, bound_bits)
-            is_exact = True if operands.min is None else low.is_integer() & high.is_integer()
-            keys = select_tree(is_exact, exact.make_exclusive(is_exclusive), keys)
-            widths = self._compute_widths(edges, (is_exact, last.subtract(first) / bin_count))
-        table = thresholds.build_table(keys, bin_count, first, last, dtype)
-        return BinOutputs(table, edges, is_invalid, *widths)
+def _compute_equal_bins(spec: TableSpec, operands: BinOperands) -> BinOutputs:
+    xp, bin_count, dtype = get_namespace(*operands), spec.bin_count, spec.data_dtype
+    is_float = floats.is_float(dtype)
+    low, high, is_data_range, is_invalid = _select_range(spec, operands)
+    in_float32 = is_data_range if spec.edge_dtype == np.float32 and is_float else False
+    margin = xp.where(high.is_greater_than(low), 0.0, 0.5)  # an empty range is widened
+    start, stop = [
+        xp.where(margin > 0, spacing.round_intermediate(bound + offset, in_float32), bound)
+        for bound, offset in ((low.high, -0.5), (high.high, 0.5))
+    ]
+    padded = spacing.compute_even_edges(start, stop, bin_count, spec.edge_dtype, in_float32)
+    # Without the barrier, XLA would fuse the slice into the loop that computes the edges. That
+    # loop would then have an odd length, which the CPU does not vectorise.
+    edges = prevent_fusion(padded)[: bin_count + 1]
+    index = spacing.get_edge_indices(bin_count, xp)
+    keys = thresholds.convert_edges(padded, dtype).make_exclusive(index == bin_count)
+    if is_float:
+        first, last = DoubleDouble.from_array(start), DoubleDouble.from_array(stop)
+        widths = _compute_widths(spec, edges)
+    else:
+        first, last = low._replace(low=low.low - margin), high._replace(low=high.low + margin)
+        # If `low == high`, all thresholds equal that value. Make those above index
+        # `bin_count // 2` exclusive, so that the value maps to bin `bin_count // 2`.
+        is_exclusive = (index == bin_count) | ((margin > 0) & (index > bin_count // 2))
+        bound_bits = max(map(_get_magnitude_bits, (operands.min, operands.max)))
+        exact = thresholds.divide_integer_range(low, high, bin_count, dtype, bound_bits)
+        is_exact = True if operands.min is None else low.is_integer() & high.is_integer()
+        keys = select_tree(is_exact, exact.make_exclusive(is_exclusive), keys)
+        widths = _compute_widths(spec, edges, (is_exact, last.subtract(first) / bin_count))
+    table = thresholds.build_table(keys, bin_count, first, last, dtype)
+    return BinOutputs(table, edges, is_invalid, widths)
 
-    def _select_range(
-        self, operands: BinOperands
-    ) -> tuple[DoubleDouble, DoubleDouble, Array | bool, Array]:
-        """The bounds to use, whether they are the data's, and whether `operands` is invalid."""
-        xp = get_namespace(*operands)
-        bounds = tuple(DoubleDouble.from_array(xp.asarray(x)) for x in (0.0, 1.0))
-        is_given = is_invalid = xp.asarray(False)
-        if operands.min is not None and operands.max is not None:
-            low, high = given = decode_bound(operands.min), decode_bound(operands.max)
-            is_invalid = low.is_greater_than(high) | ~(
-                xp.isfinite(low.high) & xp.isfinite(high.high)
-            )
-            is_zero = (sort_keys.to_key(low.high) == 0) & (sort_keys.to_key(high.high) == 0)
-            if operands.min_max_keys is None:  # a `max` of 0 without `min` selects no range
-                is_invalid |= is_zero
-            is_given = ~is_zero & ~is_invalid
-            bounds = select_tree(is_given, given, bounds)
-        is_data_range: Array | bool = False
-        if operands.min_max_keys is not None:
-            *data_range, is_empty = min_max.decode_min_max(operands.min_max_keys, self.data_dtype)
-            is_data_range = ~is_given & ~is_empty
-            data_bounds = tuple(map(DoubleDouble.from_array, data_range))
-            bounds = select_tree(is_data_range, data_bounds, bounds)
-        return bounds[0], bounds[1], is_data_range, is_invalid
 
-    def _compute_widths(
-        self, edges: Array, override: tuple[Array | bool, Array] | None = None
-    ) -> tuple[Array, ...]:
-        """The distances between edges. `override` is a condition, and the width if it holds."""
-        if self.width_dtype is None:
-            return ()
-        lower, upper = DoubleDouble.from_array(edges[:-1]), DoubleDouble.from_array(edges[1:])
-        if floats.is_float(edges.dtype):  # the difference may overflow or be subnormal
-            terms = get_namespace(edges).stack([upper.high, -lower.high])
-            widths = ScaledFloat(*(x[0] for x in ScaledFloat.from_array(terms).sum([0])))
-        else:
-            widths = ScaledFloat.from_array(upper.subtract(lower))
-        if override is not None:
-            widths = select_tree(override[0], ScaledFloat.from_array(override[1]), widths)
-        return widths.mantissa.astype(self.width_dtype), widths.exponent
+def _select_range(
+    spec: TableSpec, operands: BinOperands
+) -> tuple[DoubleDouble, DoubleDouble, Array | bool, Array]:
+    """The bounds to use, whether they are the data's, and whether `operands` is invalid."""
+    xp = get_namespace(*operands)
+    bounds = tuple(DoubleDouble.from_array(xp.asarray(x)) for x in (0.0, 1.0))
+    is_given = is_invalid = xp.asarray(False)
+    if operands.min is not None and operands.max is not None:
+        low, high = given = _decode_bound(operands.min), _decode_bound(operands.max)
+        is_invalid = low.is_greater_than(high) | ~(xp.isfinite(low.high) & xp.isfinite(high.high))
+        is_zero = (sort_keys.to_key(low.high) == 0) & (sort_keys.to_key(high.high) == 0)
+        if operands.min_max_keys is None:  # a `max` of 0 without `min` selects no range
+            is_invalid |= is_zero
+        is_given = ~is_zero & ~is_invalid
+        bounds = select_tree(is_given, given, bounds)
+    is_data_range: Array | bool = False
+    if operands.min_max_keys is not None:
+        *data_range, is_empty = min_max.decode_min_max(operands.min_max_keys, spec.data_dtype)
+        is_data_range = ~is_given & ~is_empty
+        data_bounds = tuple(map(DoubleDouble.from_array, data_range))
+        bounds = select_tree(is_data_range, data_bounds, bounds)
+    return bounds[0], bounds[1], is_data_range, is_invalid
+
+
+def _compute_widths(
+    spec: TableSpec, edges: Array, override: tuple[Array | bool, Array] | None = None
+) -> ScaledFloat | None:
+    """The distances between edges. `override` is a condition, and the width if it holds."""
+    if spec.width_dtype is None:
+        return None
+    lower, upper = DoubleDouble.from_array(edges[:-1]), DoubleDouble.from_array(edges[1:])
+    if floats.is_float(edges.dtype):  # the difference may overflow or be subnormal
+        terms = get_namespace(edges).stack([upper.high, -lower.high])
+        widths = ScaledFloat(*(x[0] for x in ScaledFloat.from_array(terms).sum([0])))
+    else:
+        widths = ScaledFloat.from_array(upper.subtract(lower))
+    if override is not None:
+        widths = select_tree(override[0], ScaledFloat.from_array(override[1]), widths)
+    return ScaledFloat(widths.mantissa.astype(spec.width_dtype), widths.exponent)
 
 
 def _get_magnitude_bits(bound: Array | None) -> int:
@@ -168,5 +145,5 @@ def _get_magnitude_bits(bound: Array | None) -> int:
     return 128 if bound.ndim == 0 and bound.dtype.itemsize < 8 else 1024
 
 
-def decode_bound(bound: Array) -> DoubleDouble:
+def _decode_bound(bound: Array) -> DoubleDouble:
     return DoubleDouble.from_words(bound) if bound.ndim else DoubleDouble.from_array(bound)

@@ -46,14 +46,6 @@ def get_lookup_offset(bin_count: int) -> int:
     return get_padded_edge_count(bin_count)
 
 
-def get_table_size(bin_count: int, lookup: LookupSpec | None) -> int:
-    return (
-        get_lookup_offset(bin_count)
-        + (lookup.entry_count if lookup else 0)
-        + len(TableHeader._fields)
-    )
-
-
 def pack_table(entries: Array, header: TableHeader) -> Array:
     xp = get_namespace(entries, *header)
     words = xp.stack([xp.asarray(x).astype(entries.dtype) for x in header])

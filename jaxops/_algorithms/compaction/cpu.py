@@ -13,7 +13,7 @@ from jaxops._algorithms.compaction import xla
 from jaxops._core.operation import AxisSpec
 from jaxops._numerics.bitset import Bitset
 from jaxops._numerics.indexing import read_element, write_element
-from pallas_kernels.sizes import is_static
+from jaxops._numerics.sizes import is_static
 
 _BLOCK_SIZE = 3 << 13  # elements of short rows per iteration, so that they stay in cache
 _MIN_LONG_ROW_LENGTH = _BLOCK_SIZE // 4

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,11 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxops._algorithms.compaction import cpu, xla
 from jaxops._algorithms.compaction.predicates import Predicate
-from jaxops._algorithms.rows import RowLayout
 from jaxops._core import dispatch, sharding, tracing
-from jaxops._core.operation import AxisSpec, LoweringContext, Operation, OutputTypes
+from jaxops._core.dispatch import Algorithm
+from jaxops._core.operation import AxisSpec, LoweringContext, Operation
 from jaxops._core.primitive import apply_operation
-from jaxops._numerics.indexing import take_along_last_axis
+from jaxops._numerics.indexing import gather_values
 from pallas_kernels.compaction import KERNELS
 from pallas_kernels.compaction.problem import CompactionProblem
 
@@ -46,53 +47,54 @@ class Compaction(Operation[CompactionOperands, CompactionOutputs]):
     index_dtype: np.dtype
     request: dispatch.ImplementationRequest
 
-    output_class = CompactionOutputs
-
-    def get_output_types(self, operands: CompactionOperands) -> OutputTypes:
-        per_flag = jax.ShapeDtypeStruct((self.size,), self.index_dtype)
-        return {
-            "values": jax.ShapeDtypeStruct((self.size,), operands.fill_value.dtype),
-            "indices": per_flag,
-            "counts": per_flag,
-            "inverse": jax.ShapeDtypeStruct(operands.keys.shape[-1:], self.index_dtype),
-            "flag_count": jax.ShapeDtypeStruct((), self.index_dtype),
-        }
+    def get_output_types(self, operands: CompactionOperands) -> tuple[Any, ...]:
+        shapes = [(self.size,), (self.size,), operands.keys.shape, ()]
+        return CompactionOutputs._make(
+            [jax.ShapeDtypeStruct((self.size,), operands.fill_value.dtype)]
+            + [jax.ShapeDtypeStruct(shape, self.index_dtype) for shape in shapes]
+        )
 
     def compute_outputs(
         self, context: LoweringContext, operands: CompactionOperands
     ) -> CompactionOutputs:
-        rows = RowLayout(context, operands, self.get_output_types(operands))
         problem = CompactionProblem(
-            rows.flatten(operands.keys),
-            jax.tree.map(rows.flatten, operands.mask),
-            jax.tree.map(rows.flatten, operands.values),
-            rows.flatten_shared(operands.fill_value),
+            context.flatten_rows(operands.keys),
+            jax.tree.map(context.flatten_rows, operands.mask),
+            jax.tree.map(context.flatten_rows, operands.values),
+            context.flatten_rows(operands.fill_value, allows_one_row=True),
             self.predicate.compute_flags,
             self.predicate.uses_previous,
             self.size,
             self.fill_index,
-            rows.output_types,
+            context.get_row_output_types(),
         )
-        description = f"compacts {problem.row_count} rows of {problem.row_length}"
-        with dispatch.use_implementation(
-            KERNELS, problem, context.target, self.request, description
-        ) as run_kernel:
-            if run_kernel is None or not (problem.keys.size and problem.output_types):
-                return self._compute_with_xla(context, operands)
-            return rows.unflatten(run_kernel(), CompactionOutputs)
+        compute, target = (
+            functools.partial(self._compute_with_xla, context, operands),
+            context.target,
+        )
+        is_empty = 0 in problem.keys.shape or not problem.output_types
+        return dispatch.run_first_applicable(
+            self.request.op,
+            f"compacts {problem.row_count} rows of {problem.row_length}",
+            Algorithm("xla/empty", lambda: compute(None), is_empty),
+            dispatch.select_kernel(KERNELS, problem, target, self.request, context.unflatten_rows),
+            Algorithm("xla/cpu-bitset", lambda: compute(cpu.locate_flags), target.is_single_cpu),
+            Algorithm("xla/scatter", lambda: compute(xla.locate_flags)),
+        )
 
     def _compute_with_xla(
-        self, context: LoweringContext, operands: CompactionOperands
+        self,
+        context: LoweringContext,
+        operands: CompactionOperands,
+        locate_flags: Callable[..., list[Array]] | None,
     ) -> CompactionOutputs:
-        batch_shape, length = context.axes.get_shape(operands), operands.keys.shape[-1]
-        if 0 in (*batch_shape, length):
-            types = list(self.get_output_types(operands).values())[1:]
-            starts, *others = [jnp.zeros(batch_shape + x.shape, x.dtype) for x in types]
+        batch_shape, length = context.batch_shape, operands.keys.shape[-1]
+        if locate_flags is None:
+            shapes = [(self.size,), (self.size,), (length,), ()]
+            starts, *others = [jnp.zeros(batch_shape + x, self.index_dtype) for x in shapes]
         else:
             flags = xla.compute_flags(self.predicate, operands.keys, operands.mask, context.target)
-            is_cpu = context.target.uses_cpu_implementation or context.target.uses_symbolic_blocks
-            implementation = cpu if is_cpu else xla
-            starts, *others = implementation.locate_flags(
+            starts, *others = locate_flags(
                 context.axes, flags, operands.mask, self.size, self.index_dtype
             )
         values = operands.keys if operands.values is None else operands.values
@@ -105,17 +107,6 @@ class Compaction(Operation[CompactionOperands, CompactionOutputs]):
         return CompactionOutputs(
             *(jnp.broadcast_to(x, batch_shape + x.shape[rank:]) for x in outputs)
         )
-
-
-def gather_values(
-    values: Array, indices: Array, fill_value: Array, is_tangent: bool = False
-) -> Array:
-    """`values[..., indices]`, with `fill_value` where an index is out of bounds."""
-    length = values.shape[-1]
-    if length == 0:
-        return jnp.broadcast_to(fill_value, (*values.shape[:-1], indices.shape[-1]))
-    is_in_bounds = (indices >= 0) & (indices < length)
-    return jnp.where(is_in_bounds, take_along_last_axis(values, indices, is_tangent), fill_value)
 
 
 def gather_slices(x: Array, axis: int, indices: Array, fill_value: Array) -> Array:

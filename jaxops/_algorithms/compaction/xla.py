@@ -14,7 +14,8 @@ from jaxops._core.operation import AxisSpec, Target
 from jaxops._numerics import floats
 from jaxops._numerics.bitset import Bitset
 from jaxops._numerics.indexing import shift_right
-from pallas_kernels.sizes import is_static, select_index_dtype
+from jaxops._numerics.sizes import is_static
+from pallas_kernels.sizes import select_index_dtype
 
 # (flags, the same as a bitset, size, fill_index) -> the indices of the first `size` set flags
 type SelectFlags = Callable[[Array, Bitset, int, int], Array]

@@ -3,10 +3,11 @@
 They use only the elementwise operations that both Pallas backends can lower.
 """
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms.binning import table as table_format
+from jaxops._algorithms.binning.bins import BinSpec
 from jaxops._algorithms.binning.table import TableHeader
 from jaxops._numerics import floats, sort_keys
+from jaxops._numerics.indexing import count_entries_at_most
+from jaxops._numerics.sizes import is_static
 from jaxops._numerics.sort_keys import to_unsigned
 from pallas_kernels.histogram.problem import TableView
 
@@ -31,24 +35,22 @@ class ColumnMapper(NamedTuple):
     has_fast_path: Array | bool = True
 
 
-class BinMapper(Protocol):
+class BinMapper(abc.ABC):
     """Maps one input column. It is part of an `Operation`, so it is a frozen dataclass."""
 
-    @property
-    def bin_count(self) -> int: ...
+    bin_count: int
+    expects_fast_path = True
+    gather_depth = 1  # of the fast path: 2 if one table entry gives the index of another
 
-    @property
-    def expects_fast_path(self) -> bool: ...
-
+    @abc.abstractmethod
     def bind_table(self, table: TableView | None) -> ColumnMapper: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class IdentityMapper:
+class IdentityMapper(BinMapper):
     """An id is its own bin index."""
 
     bin_count: int
-    expects_fast_path = True
 
     def bind_table(self, table: TableView | None) -> ColumnMapper:
         return ColumnMapper(lambda ids, _: self.map_ids(ids))
@@ -64,29 +66,36 @@ class IdentityMapper:
 
 
 @dataclasses.dataclass(frozen=True)
-class ThresholdMapper:
-    """A value's rank is the number of the `interval_count + 1` thresholds that its key reaches.
+class ThresholdMapper(BinMapper):
+    """A value's rank is the number of the `spec.bin_count + 1` thresholds that its key reaches.
 
-    Rank 0 is below the first interval, and rank `interval_count + 1` above the last. If
+    Rank 0 is below the first bin, and rank `spec.bin_count + 1` above the last. If
     `counts_outliers`, these two ranks and one more for NaN are bins too.
     """
 
-    interval_count: int
-    expects_fast_path: bool
-    is_path_known: bool = False  # `expects_fast_path` was verified while tracing
-    lookup: table_format.LookupSpec | None = None  # the fast path, if not the arithmetic estimate
+    spec: BinSpec
     counts_outliers: bool = False
 
     @property
-    def bin_count(self) -> int:
-        return self.interval_count + 3 * self.counts_outliers
+    def bin_count(self) -> int:  # type: ignore[override]
+        return self.spec.bin_count + 3 * self.counts_outliers
+
+    @property
+    def expects_fast_path(self) -> bool:  # type: ignore[override]
+        if self.spec.has_fast_path is None:
+            return not self.spec.has_edges or self.spec.lookup is not None
+        return self.spec.has_fast_path
+
+    @property
+    def gather_depth(self) -> int:  # type: ignore[override]
+        return 1 if self.spec.lookup is None else 2
 
     def bind_table(self, table: TableView | None) -> ColumnMapper:
         assert table is not None
         header = TableHeader.read(table.read_entry)
         map_values = functools.partial(self._map_values, table, header)
-        has_fast_path = self.expects_fast_path if self.is_path_known else header.has_fast_path != 0
-        return ColumnMapper(map_values, has_fast_path)
+        known = self.spec.has_fast_path
+        return ColumnMapper(map_values, header.has_fast_path != 0 if known is None else known)
 
     def _map_values(
         self, table: TableView, header: TableHeader, x: Array, use_fast_path: bool
@@ -94,12 +103,14 @@ class ThresholdMapper:
         key, is_float = sort_keys.to_key(x), floats.is_float(x.dtype)
         x = floats.widen_to_float32(x) if is_float else key
         if not use_fast_path:
-            rank = search_table(table, key, self.interval_count + 1)
+            rank = search_table(table, key, self.spec.bin_count + 1)
         else:
-            rank_values = self._rank_by_estimate if self.lookup is None else self._rank_by_lookup
+            rank_values = (
+                self._rank_by_estimate if self.spec.lookup is None else self._rank_by_lookup
+            )
             rank = rank_values(table, header, table_format.to_coordinate(x, header.origin), key)
         if is_float:
-            rank = jnp.where(x != x, np.int32(self.interval_count + 2), rank)
+            rank = jnp.where(x != x, np.int32(self.spec.bin_count + 2), rank)
         else:
             rank = jnp.minimum(rank, header.reachable_count.astype(np.int32))
         return rank if self.counts_outliers else rank - 1
@@ -109,7 +120,7 @@ class ThresholdMapper:
     ) -> Array:
         """Computes the nearest edge arithmetically, then compares `key` with its threshold."""
         position = table_format.compute_position(coordinate, header)
-        position = table_format.clamp_position(position, self.interval_count)
+        position = table_format.clamp_position(position, self.spec.bin_count)
         nearest = table_format.round_position(position)
         if not table.is_in_global_memory:
             return nearest + (key >= table.take(nearest)).astype(np.int32)
@@ -124,17 +135,17 @@ class ThresholdMapper:
         self, table: TableView, header: TableHeader, coordinate: Array, key: Array
     ) -> Array:
         """Reads the value's entry, then searches only the thresholds in that entry."""
-        assert self.lookup is not None
+        assert self.spec.lookup is not None
         lookup_index = table_format.compute_lookup_index(
-            coordinate, header, self.lookup, table.is_gather_slow
+            coordinate, header, self.spec.lookup, table.is_gather_slow
         )
-        entry = table.take(lookup_index + table_format.get_lookup_offset(self.interval_count))
+        entry = table.take(lookup_index + table_format.get_lookup_offset(self.spec.bin_count))
         rank, threshold_count = table_format.unpack_lookup_entries(entry)
         end = rank + threshold_count
-        for step in (1 << power for power in reversed(range(self.lookup.step_count))):
+        for step in (1 << power for power in reversed(range(self.spec.lookup.step_count))):
             probe = rank + (step - 1)
             if table.is_gather_slow:  # a select would become a branch; later thresholds are larger
-                is_reached = key >= table.take(jnp.minimum(probe, self.interval_count))
+                is_reached = key >= table.take(jnp.minimum(probe, self.spec.bin_count))
             else:  # most entries are empty, and their values all read index 0 with no bank conflict
                 is_in_entry = probe < end
                 is_reached = is_in_entry & (key >= table.take(jnp.where(is_in_entry, probe, 0)))
@@ -144,6 +155,8 @@ class ThresholdMapper:
 
 def search_table(table: TableView, key: Array, entry_count: int) -> Array:
     """How many of the first `entry_count` entries, which ascend, `key` reaches."""
+    if not is_static(entry_count):
+        return count_entries_at_most(table.take, entry_count, key)
     if table.truncate is not None:
         table = table.truncate(entry_count + entry_count % 2)  # as threshold tables are padded
     lower_bound, remaining = jnp.zeros(key.shape, np.int32), entry_count

@@ -16,9 +16,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms.elementwise import CPU_ALIGNMENT
-from jaxops._algorithms.histogram import cpu_few_bins, xla
+from jaxops._algorithms.histogram import blocks, xla
 from jaxops._core import compat
-from jaxops._numerics.indexing import increment_at
 from pallas_kernels.histogram.problem import HistogramProblem, branch_on_fast_path
 from pallas_kernels.sizes import select_index_dtype
 
@@ -89,8 +88,8 @@ def _select_plan(problem: HistogramProblem, use_fast_path: bool) -> _Plan:
     element_bytes = 4 + problem.dtype.itemsize * problem.is_weighted
     if not use_fast_path:  # a binary search stores each key and its lower bound
         element_bytes += sum(4 + table.dtype.itemsize for table in problem.tables) // 2
-    elif problem.has_lookup and not compat.FUSES_CHAINED_GATHERS:
-        element_bytes += 4
+    elif not compat.FUSES_CHAINED_GATHERS:  # each gather but the last stores its result
+        element_bytes += 4 * (problem.gather_depth - 1)
     max_elements = _BLOCK_BYTES // element_bytes
     max_rows = _PARTITION_HISTOGRAM_BYTES // ((problem.bin_count + 1) * problem.dtype.itemsize)
     if (
@@ -120,9 +119,6 @@ def compute_histogram(problem: HistogramProblem, epilogue: Epilogue) -> Sequence
         loop = _BlockLoop(problem.collapse_axes(), use_fast_path)
         return loop.compute_outputs(outputs, epilogue, is_enabled)
 
-    if cpu_few_bins.is_faster(problem.collapse_axes()):
-        counts = cpu_few_bins.compute_histogram(problem.collapse_axes())
-        return epilogue(counts.reshape(*problem.batch_shape, problem.bin_count))
     use_fast_path = xla.should_use_fast_path(problem)
     if problem.row_count == 1 and problem.row_length <= _MAX_SINGLE_BLOCK_LENGTH:
         results = _compute_single_block(problem.collapse_axes(), use_fast_path is True)
@@ -171,19 +167,16 @@ class _BlockLoop:
         partitions = list(np.ndindex(plan.row_partitions, plan.reduction_partitions))
         combine = {"sum": jnp.add, "min": jnp.minimum}[problem.reduction]
 
-        # XLA would copy an input to give its unit column axis another layout.
-        arrays = [x[..., 0] if x.shape[-1] == 1 else x for x in problem.arrays]
+        arrays = blocks.squeeze_inputs(problem)
 
         @jax.jit
         def write_rows(outputs: Sequence[Array], row_block: Array, partials: Array) -> list[Array]:
-            origin = self._get_tile_origin(problem.batch_axes, row_block)
-            starts = [*origin.values(), jnp.zeros_like(row_block)]
+            origin = blocks.get_block_origin(
+                problem, plan.block_shape, problem.batch_axes, row_block
+            )
             replicas = partials.reshape(*self.block_batch_shape, -1, self.stored_bin_count)
-            blocks = epilogue(problem.reduce_partials(replicas)[..., : problem.bin_count])
-            return [
-                lax.dynamic_update_slice(output, block, starts, allow_negative_indices=False)
-                for output, block in zip(outputs, blocks, strict=True)
-            ]
+            results = epilogue(problem.reduce_partials(replicas)[..., : problem.bin_count])
+            return blocks.write_blocks(outputs, results, origin)
 
         def count_rows(row_step: Array, outputs: Sequence[Array]) -> Sequence[Array]:
             first_block = row_step * plan.row_partitions
@@ -209,41 +202,15 @@ class _BlockLoop:
         outputs = outputs or epilogue(jnp.zeros(shape, problem.dtype))
         return self._repeat(row_steps * is_enabled, count_rows, outputs)
 
-    def _get_tile_origin(self, axes: Sequence[int], block_index: Array) -> dict[int, Array]:
-        """The start of block `block_index` on each of `axes`. It may be out of bounds."""
-        origin = {}
-        for axis in reversed(axes):
-            tile_size = self.plan.block_shape[axis]
-            tile_count = np.array(-(-self.problem.shape[axis] // tile_size), block_index.dtype)
-            tile_index = block_index if axis == axes[0] else lax.rem(block_index, tile_count)
-            origin[axis] = tile_size * tile_index
-            block_index = lax.div(block_index, tile_count)
-        return dict(sorted(origin.items()))
-
     def _add_block(
         self, arrays: Sequence[Array], partial: Array, row_block: Array, reduction_block: Array
     ) -> Array:
         problem, block = self.problem, self.plan.block_shape
-        origin = self._get_tile_origin(problem.batch_axes, row_block)
-        origin |= self._get_tile_origin(problem.reduction_axes, reduction_block)
-        zero = jnp.zeros_like(row_block)
-
-        def slice_block(x: Array) -> Array:
-            core_shape = x.shape[len(block) :]
-            starts = [zero if x.shape[axis] == 1 else origin[axis] for axis in range(len(block))]
-            sizes = [*map(min, block, x.shape)]
-            starts += [zero] * len(core_shape)
-            tile = lax.dynamic_slice(x, starts, [*sizes, *core_shape], allow_negative_indices=False)
-            return tile.reshape(*sizes, -1)
-
-        blocks = list(map(slice_block, arrays))
-        indices, weights = xla.map_block(problem, blocks, self.use_fast_path, is_gather_slow=True)
-        # XLA clamps the start of a slice that is out of bounds, so it overlaps the previous one.
-        # Rows may be computed twice, but elements must not be counted twice.
-        for axis in problem.reduction_axes:
-            overlap = origin[axis] - (problem.shape[axis] - block[axis])
-            is_new = lax.broadcasted_iota(overlap.dtype, block, axis) >= overlap
-            indices = jnp.where(is_new, indices, problem.bin_count)
+        origin = blocks.get_block_origin(problem, block, problem.batch_axes, row_block)
+        origin |= blocks.get_block_origin(problem, block, problem.reduction_axes, reduction_block)
+        tiles = [blocks.slice_input(x, origin, block) for x in arrays]
+        indices, weights = xla.map_block(problem, tiles, self.use_fast_path, is_gather_slow=True)
+        indices = jnp.where(blocks.mask_overlap(problem, origin, block), indices, problem.bin_count)
         if not problem.reduction_axes:  # then no mask above discards the surplus partitions
             indices = jnp.where(reduction_block == 0, indices, problem.bin_count)
         if self.replica_count > 1:
@@ -261,7 +228,7 @@ def _scatter_block(problem: HistogramProblem, bins: Array, indices: Array, weigh
     if problem.is_weighted or bins.dtype != indices.dtype:
         scatter = xla.SCATTERS[problem.reduction]
         return scatter(bins, indices, weights.ravel(), numbers, mode="drop")
-    return increment_at(bins, indices)
+    return compat.increment_at(bins, indices)
 
 
 def _compute_single_block(problem: HistogramProblem, use_fast_path: bool) -> Array:

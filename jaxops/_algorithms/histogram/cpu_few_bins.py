@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._algorithms.histogram import xla
+from jaxops._algorithms.histogram import blocks, xla
 from jaxops._numerics.sort_keys import to_unsigned
 from pallas_kernels.histogram.problem import HistogramProblem
 from pallas_kernels.sizes import select_index_dtype
@@ -23,30 +23,26 @@ _MIN_ROW_LENGTH = 1 << 18
 
 
 def is_faster(problem: HistogramProblem) -> bool:
-    """Whether this beats the scatter for `problem`, whose axes are collapsed."""
+    """Whether this beats the scatter for `problem`."""
     return (
         problem.bin_count <= _MAX_PACKED_BIN_COUNT
         and not (problem.is_weighted or problem.tables)
-        and problem.shape == (problem.row_length,)
+        and problem.collapse_axes().shape == (problem.row_length,)
         and problem.row_length >= _MIN_ROW_LENGTH
     )
 
 
 def compute_histogram(problem: HistogramProblem) -> Array:
+    problem = problem.collapse_axes()
     length, terms = problem.row_length, _NIBBLE_TERMS * _BYTE_TERMS
     vector_length = min(_MAX_VECTOR_LENGTH, length // terms // 64 * 64)
     word_count, index_dtype = _BYTE_TERMS * vector_length, select_index_dtype(2 * length)
     word_dtype = np.dtype(np.uint32 if problem.bin_count <= 8 else np.uint64)
-    arrays = [x[..., 0] if x.shape[-1] == 1 else x for x in problem.arrays]
+    arrays = blocks.squeeze_inputs(problem)
 
     def encode_slice(start: Array) -> Array:
-        tiles = [
-            lax.dynamic_slice_in_dim(
-                x, start, min(word_count, len(x)), allow_negative_indices=False
-            )
-            for x in arrays
-        ]
-        indices, _ = xla.map_block(problem, [x.reshape(len(x), -1) for x in tiles], True)
+        tiles = [blocks.slice_input(x, {0: start}, [word_count]) for x in arrays]
+        indices, _ = xla.map_block(problem, tiles, True)
         # XLA clamps the start of a slice that is out of bounds, so it overlaps the previous one.
         overlap = jnp.clip(start - (length - word_count), 0, word_count).astype(np.int32)
         indices = jnp.where(

@@ -6,7 +6,6 @@ The accumulators are `[*other_batch_axes, bin_count, feature_count]`, so each ro
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +16,16 @@ from jaxops._algorithms.histogram import cpu, xla
 from jaxops._core import compat
 from jaxops._core.operation import Target
 from jaxops._numerics import floats
+from jaxops._numerics.indexing import slice_block, unravel_index
 from pallas_kernels.histogram.problem import HistogramProblem, TableView
-from pallas_kernels.sizes import is_static, select_index_dtype
+from pallas_kernels.sizes import select_index_dtype
 
 
 def is_applicable(problem: HistogramProblem, target: Target) -> bool:
     """Whether the last axis is a feature axis: the weights vary along it, but not the bins."""
-    is_empty = 0 in (*problem.shape, problem.bin_count)
-    if is_empty or not (problem.is_weighted and target.is_unpartitioned):
+    if not (problem.is_weighted and target.is_unpartitioned and problem.has_features):
         return False
-    problem = problem.collapse_axes()
-    if len(problem.shape) - 1 not in problem.batch_axes or problem.arrays[0].shape[-2] != 1:
-        return False
-    return jax.eval_shape(lambda: _map_all_rows(problem))[0].shape[-1] == 1
+    return jax.eval_shape(lambda: _map_all_rows(problem.collapse_axes()))[0].shape[-1] == 1
 
 
 def _map_all_rows(problem: HistogramProblem) -> tuple[Array, Array]:
@@ -48,65 +44,41 @@ def _map_rows(
     return bin_indices, weights
 
 
-def compute_histogram(
-    problem: HistogramProblem, epilogue: cpu.Epilogue, target: Target
-) -> list[Array]:
-    if target.uses_cpu_implementation:
-        return reduce_in_loop(problem, epilogue).outputs
-    return _apply_epilogue(problem, epilogue, _reduce_by_scatter(problem.collapse_axes()))
-
-
-def _apply_epilogue(problem: HistogramProblem, epilogue: cpu.Epilogue, rows: Array) -> list[Array]:
+def _move_bins_last(problem: HistogramProblem, rows: Array) -> Array:
     # XLA cancels this transpose against the caller's, if that moves the bins back to the front.
-    shape = (*problem.batch_shape, problem.bin_count)
-    return [x.swapaxes(-1, -2).reshape(shape) for x in epilogue(rows)]
+    return rows.swapaxes(-1, -2).reshape(*problem.batch_shape, problem.bin_count)
 
 
-def _reduce_by_scatter(problem: HistogramProblem) -> Array:
-    *outer_shape, feature_count = problem.shape
-    batch_axes, batch_shape = problem.batch_axes[:-1], problem.batch_shape[:-1]
+def compute_by_scatter(original: HistogramProblem, target: Target) -> Array:
+    problem = original.collapse_axes()
     bin_indices, weights = _map_all_rows(problem)
-    # Consecutive rows update different replicas, so that few bins do not serialise the atomics.
-    replica_count, replica_offset = 1, jnp.int32(0)
-    if is_static(*problem.shape, problem.bin_count) and problem.reduction_axes:
-        replica_count = xla.select_replica_count(problem)
-        position = lax.broadcasted_iota(np.int32, (*outer_shape, 1), problem.reduction_axes[-1])
-        replica_offset = (position & replica_count - 1) * problem.bin_count
-    index = jnp.where(bin_indices < problem.bin_count, replica_offset + bin_indices, -1)
-    numbers = lax.ScatterDimensionNumbers(
-        update_window_dims=(len(outer_shape),),
-        inserted_window_dims=(len(batch_axes),),
-        scatter_dims_to_operand_dims=(len(batch_axes),),
-        operand_batching_dims=tuple(range(len(batch_axes))),
-        scatter_indices_batching_dims=batch_axes,
-    )
-    replicas = xla.SCATTERS[problem.reduction](
-        jnp.full(
-            (*batch_shape, replica_count * problem.bin_count, feature_count), problem.identity
-        ),
-        jnp.broadcast_to(index, (*outer_shape, 1)),
-        jnp.broadcast_to(weights, problem.shape),
-        numbers,
-        mode="drop",
-    )
-    replicas = replicas.reshape(*batch_shape, replica_count, problem.bin_count * feature_count)
-    return problem.reduce_partials(replicas).reshape(*batch_shape, problem.bin_count, feature_count)
+    bin_indices = jnp.broadcast_to(bin_indices[..., 0], problem.shape[:-1])
+    rows = xla.scatter_weights(problem, bin_indices, jnp.broadcast_to(weights, problem.shape))
+    return _move_bins_last(original, rows)
 
 
-class LoopResult(NamedTuple):
-    outputs: list[Array]
-    has_subnormals: Array  # False unless they were searched for
+def compute_in_loop(
+    problem: HistogramProblem, epilogue: cpu.Epilogue, flushing_problem: HistogramProblem | None
+) -> list[Array]:
+    """Preserving subnormals doubles the loop's time, so `flushing_problem` is tried first."""
+
+    def compute_exactly() -> Sequence[Array]:
+        return epilogue(_reduce_in_loop(problem.collapse_axes(), False)[0])
+
+    if flushing_problem is None:
+        outputs = compute_exactly()
+    else:
+        rows, has_subnormals = _reduce_in_loop(flushing_problem.collapse_axes(), True)
+        outputs = lax.cond(has_subnormals, lambda _: compute_exactly(), lambda x: x, epilogue(rows))
+    return [_move_bins_last(problem, x) for x in outputs]
 
 
-def reduce_in_loop(
-    original: HistogramProblem, epilogue: cpu.Epilogue, finds_subnormals: bool = False
-) -> LoopResult:
+def _reduce_in_loop(problem: HistogramProblem, finds_subnormals: bool) -> tuple[Array, Array]:
     """For the CPU: one row per iteration, which XLA compiles to a single vectorised loop.
 
-    A scatter would write and read back the converted weights. If `finds_subnormals`, the same pass
-    searches the last column, which must be float32 or narrower.
+    A scatter would write and read back the converted weights. If `finds_subnormals`, the second
+    result is whether the last column, which must be float32 or narrower, has any.
     """
-    problem = original.collapse_axes()
     *outer_shape, feature_count = problem.shape
     dtype = select_index_dtype(math.prod(outer_shape))
     zero, combine = jnp.zeros((), dtype), {"sum": lax.add, "min": lax.min}[problem.reduction]
@@ -116,12 +88,8 @@ def reduce_in_loop(
 
     def read_row(x: Array, position: Sequence[Array], *core_starts: Array) -> Array:
         """Indexes the outer axes, which broadcast, and one more axis per `core_starts`."""
-        starts = [zero if size == 1 else i for size, i in zip(x.shape, position, strict=False)]
-        starts += core_starts
-        rest = x.shape[len(starts) :]
-        sizes = [1] * len(starts) + list(rest)
-        starts += [zero] * len(rest)
-        return lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False).reshape(rest)
+        starts = [*position, *core_starts]
+        return slice_block(x, starts, [1] * len(starts)).reshape(x.shape[len(starts) :])
 
     def view_table(table: Array, position: Sequence[Array]) -> TableView:
         return TableView(
@@ -131,11 +99,7 @@ def reduce_in_loop(
 
     def add_row(step: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         accumulators, min_magnitudes = state
-        position: list[Array] = []
-        for size in map(dtype.type, reversed(outer_shape)):
-            is_outermost = len(position) == len(outer_shape) - 1
-            position.insert(0, step if is_outermost else lax.rem(step, size))
-            step = lax.div(step, size)
+        position = unravel_index(step, outer_shape)
         rows = [read_row(column, position) for column in columns]
         bin_index, weights = _map_rows(problem, rows, [view_table(x, position) for x in tables])
         starts = [position[axis] for axis in problem.batch_axes[:-1]]
@@ -157,5 +121,4 @@ def reduce_in_loop(
     state = jnp.full(shape, problem.identity), jnp.full(feature_count, min_normal)
     run_loop = functools.partial(lax.fori_loop, zero, zero + math.prod(outer_shape), add_row)
     accumulators, min_magnitudes = compat.call_row_loop(run_loop, state)
-    outputs = _apply_epilogue(original, epilogue, accumulators[..., :-1, :])
-    return LoopResult(outputs, (min_magnitudes < min_normal).any())
+    return accumulators[..., :-1, :], (min_magnitudes < min_normal).any()

@@ -5,18 +5,17 @@ Each sum becomes two: one of the normal weights, and one of the near-subnormal w
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._algorithms.histogram.weight_mappers import WeightMapper
 from jaxops._core import tracing
 from jaxops._core.operation import AxisName
 from jaxops._numerics import floats
 from jaxops._numerics.scaled_float import ScaledFloat
-from pallas_kernels.histogram.problem import HistogramProblem, TableView, TileMapper
 
 _SCALE_EXPONENT = 64  # makes every float32 and float64 subnormal normal
 
@@ -26,31 +25,22 @@ def _is_near_subnormal(x: Array, headroom_bits: int = 0) -> Array:
     return abs(x) < np.finfo(x.dtype).tiny / np.finfo(x.dtype).eps * 2.0**headroom_bits
 
 
-def split_subnormal_bins(problem: HistogramProblem, headroom_bits: int = 0) -> HistogramProblem:
-    """Doubles the bins. The second half sums the scaled near-subnormal weights.
+@dataclasses.dataclass(frozen=True)
+class SplitSubnormals(WeightMapper):
+    """The second sum has the scaled near-subnormal float64 weights, and the first the others."""
 
-    The first half sums the others divided by `2**headroom_bits`, which prevents an overflow.
-    """
+    headroom_bits: int = 0  # the first sum is divided by this power of two, to prevent an overflow
+    sums_per_bin = 2
 
-    def bind_tables(tables: Sequence[TableView]) -> TileMapper:
-        mapper = problem.bind_tables(tables)
+    def select_second_sum(self, weights: Array) -> Array:
+        return _is_near_subnormal(floats.widen_float(weights, np.float64), self.headroom_bits)
 
-        def map_tiles(tiles: Sequence[Array], use_fast_path: bool) -> tuple[Array, Array]:
-            indices, weights = mapper.map_tiles(tiles, use_fast_path)
-            assert weights is not None
-            is_scaled = _is_near_subnormal(weights, headroom_bits)
-            normal = (
-                floats.multiply_unfused(weights, 2.0**-headroom_bits) if headroom_bits else weights
-            )
-            is_offset = is_scaled | (indices == problem.bin_count)
-            return (
-                jnp.where(is_offset, indices + problem.bin_count, indices),
-                jnp.where(is_scaled, floats.to_float64(weights, _SCALE_EXPONENT), normal),
-            )
-
-        return mapper._replace(map_tiles=map_tiles)
-
-    return dataclasses.replace(problem, bind_tables=bind_tables, bin_count=2 * problem.bin_count)
+    def map_weights(self, weights: Array, bin_parameters: object) -> Array:
+        normal = wide = floats.widen_float(weights, np.float64)
+        if self.headroom_bits:
+            normal = floats.multiply_unfused(wide, 2.0**-self.headroom_bits)
+        scaled = floats.to_float64(wide, _SCALE_EXPONENT)
+        return jnp.where(self.select_second_sum(wide), scaled, normal)
 
 
 def merge_subnormal_sums(normal: Array, scaled: Array, headroom_bits: int = 0) -> ScaledFloat:

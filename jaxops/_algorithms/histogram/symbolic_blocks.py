@@ -13,36 +13,34 @@ import numpy as np
 from jax import Array, lax
 from jax.core import max_dim, min_dim
 
+from jaxops._algorithms.histogram import blocks
 from jaxops._algorithms.histogram.cpu import Epilogue
+from jaxops._core.operation import Target
 from pallas_kernels.histogram.problem import HistogramProblem, InputColumn, TableView, TileMapper
 
 _BLOCK_SIZE = 1 << 14  # in elements
 _MAX_INTERLEAVED_ROWS = 64  # a block has at least this many rows, if the input has them
 
-type _Origin = dict[int, Array]  # the start of a block, by axis
-
 
 def compute_histogram(
-    problem: HistogramProblem, epilogue: Epilogue, count_block: Callable[[HistogramProblem], Array]
+    problem: HistogramProblem,
+    epilogue: Epilogue,
+    scatter: Callable[[HistogramProblem, Target], Array],
+    target: Target,
 ) -> Sequence[Array]:
     block_shape = _select_block_shape(problem)
     block_results_shape = (*(block_shape[axis] for axis in problem.batch_axes), problem.bin_count)
     combine = {"sum": lax.add, "min": lax.min}[problem.reduction]
-    # XLA would copy an input to give its unit column axis another layout.
-    arrays = [x[..., 0] if x.shape[-1] == 1 else x for x in problem.arrays]
+    arrays = blocks.squeeze_inputs(problem)
 
-    def write_rows(row_origin: _Origin, outputs: Sequence[Array]) -> Sequence[Array]:
-        def add_block(origin: _Origin, results: Array) -> Array:
+    def write_rows(row_origin: blocks.Origin, outputs: Sequence[Array]) -> Sequence[Array]:
+        def add_block(origin: blocks.Origin, results: Array) -> Array:
             block = _slice_problem(problem, arrays, block_shape, row_origin | origin)
-            return combine(results, count_block(block))
+            return combine(results, scatter(block, target))
 
         empty = jnp.full(block_results_shape, problem.identity)
         results = _for_each_block(problem, block_shape, problem.reduction_axes, add_block, empty)
-        starts = [*(row_origin[axis] for axis in problem.batch_axes), np.int64(0)]
-        return [
-            lax.dynamic_update_slice(output, block, starts, allow_negative_indices=False)
-            for output, block in zip(outputs, epilogue(results), strict=True)
-        ]
+        return blocks.write_blocks(outputs, epilogue(results), row_origin)
 
     outputs = list(epilogue(jnp.zeros((*problem.batch_shape, problem.bin_count), problem.dtype)))
     return _for_each_block(problem, block_shape, problem.batch_axes, write_rows, outputs)
@@ -69,48 +67,25 @@ def _for_each_block[T](
     problem: HistogramProblem,
     block_shape: tuple[int, ...],
     axes: Sequence[int],
-    update_state: Callable[[_Origin, T], T],
+    update_state: Callable[[blocks.Origin, T], T],
     state: T,
 ) -> T:
     if not axes:
         return update_state({}, state)
-    sizes = {axis: jnp.maximum(jnp.asarray(block_shape[axis], np.int64), 1) for axis in axes}
-    counts = {axis: -(-problem.shape[axis] // sizes[axis]) for axis in axes}
+    step_count = math.prod(-(-problem.shape[a] // max_dim(block_shape[a], 1)) for a in axes)
 
     def run_step(step: Array, state: T) -> T:
-        origin = {}
-        for axis in reversed(axes):
-            origin[axis] = lax.rem(step, counts[axis]) * sizes[axis]
-            step = lax.div(step, counts[axis])
-        return update_state(origin, state)
+        return update_state(blocks.get_block_origin(problem, block_shape, axes, step), state)
 
-    return lax.fori_loop(np.int64(0), math.prod(counts.values()), run_step, state)
+    return lax.fori_loop(np.int64(0), jnp.asarray(step_count, np.int64), run_step, state)
 
 
 def _slice_problem(
     problem: HistogramProblem,
     arrays: Sequence[Array],
     block_shape: tuple[int, ...],
-    origin: _Origin,
+    origin: blocks.Origin,
 ) -> HistogramProblem:
-    rank, zero = len(block_shape), np.int64(0)
-
-    def slice_array(x: Array) -> Array:
-        core_shape = x.shape[rank:]
-        starts = [zero if x.shape[axis] == 1 else origin[axis] for axis in range(rank)]
-        sizes = [1 if x.shape[axis] == 1 else block_shape[axis] for axis in range(rank)]
-        starts += [zero] * len(core_shape)
-        block = lax.dynamic_slice(x, starts, [*sizes, *core_shape], allow_negative_indices=False)
-        return block if core_shape else block[..., None]
-
-    # XLA clamps the start of the last block, so it overlaps the previous one. Rows may be computed
-    # twice, but elements must not be counted twice.
-    mask_shape = [size if a in problem.reduction_axes else 1 for a, size in enumerate(block_shape)]
-    is_new = jnp.ones(mask_shape, bool)
-    for axis in problem.reduction_axes:
-        overlap = origin[axis] - (problem.shape[axis] - block_shape[axis])
-        is_new &= lax.broadcasted_iota(np.int64, mask_shape, axis) >= overlap
-
     def bind_tables(tables: Sequence[TableView]) -> TileMapper:
         mapper = problem.bind_tables(tables)
 
@@ -120,14 +95,15 @@ def _slice_problem(
 
         return mapper._replace(map_tiles=map_tiles)
 
-    blocks = list(map(slice_array, arrays))
-    columns = [
-        InputColumn(x, index) for x, (_, index) in zip(blocks, problem.columns, strict=False)
-    ]
+    tiles = [blocks.slice_input(x, origin, block_shape) for x in arrays]
+    columns = [InputColumn(x, index) for x, (_, index) in zip(tiles, problem.columns, strict=False)]
     return dataclasses.replace(
         problem,
         shape=block_shape,
-        columns=(*columns, InputColumn(is_new[..., None])),
-        tables=tuple(blocks[len(columns) :]),
+        columns=(
+            *columns,
+            InputColumn(blocks.mask_overlap(problem, origin, block_shape)[..., None]),
+        ),
+        tables=tuple(tiles[len(columns) :]),
         bind_tables=bind_tables,
     )

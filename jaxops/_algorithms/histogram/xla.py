@@ -2,16 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._core.operation import Target
-from jaxops._numerics.indexing import take, take_rows
+from jaxops._numerics.indexing import take
+from jaxops._numerics.sizes import is_static
 from pallas_kernels.histogram.problem import HistogramProblem, TableView, branch_on_fast_path
-from pallas_kernels.sizes import floor_power_of_two, is_static
+from pallas_kernels.sizes import floor_power_of_two
 
 # For fewer elements, a conditional on the fast path costs more than that path saves.
 _MIN_BRANCH_ELEMENTS = 2049
@@ -58,52 +59,53 @@ def should_use_fast_path(problem: HistogramProblem, can_branch: bool = True) -> 
     return can_branch and not is_small and has_fast_path.all()
 
 
-def select_replica_count(problem: HistogramProblem) -> int:
+def _select_replica_count(problem: HistogramProblem) -> int:
     replica_bytes = problem.row_count * problem.bin_count * problem.dtype.itemsize
     limit = problem.row_length // (_MIN_ELEMENTS_PER_BIN * problem.bin_count)
     return floor_power_of_two(min(limit, _MAX_REPLICA_BYTES // replica_bytes, _MAX_REPLICA_COUNT))
 
 
-def compute_histogram(problem: HistogramProblem, target: Target) -> Array:
-    # Consecutive elements update different replicas of the histogram, so that skewed input does
-    # not serialise every atomic on one address.
-    is_symbolic = not is_static(*problem.shape, problem.bin_count)
-    replica_count = 1 if is_symbolic else select_replica_count(problem)
-    batch_rank = len(problem.batch_axes)
-    numbers = lax.ScatterDimensionNumbers(
-        update_window_dims=(),
-        inserted_window_dims=(batch_rank,),
-        scatter_dims_to_operand_dims=(batch_rank,),
-        operand_batching_dims=tuple(range(batch_rank)),
-        scatter_indices_batching_dims=problem.batch_axes,
-    )
-
-    def scatter_weights(use_fast_path: bool) -> Array:
-        bin_indices, weights = map_block(problem, problem.arrays, use_fast_path)
-        position = jnp.zeros((), np.uint32)
-        for axis in problem.reduction_axes if replica_count > 1 else ():
-            position = position * np.uint32(problem.shape[axis] % replica_count)
-            position += lax.broadcasted_iota(np.uint32, problem.shape, axis)
-        replica_offset = (position % replica_count).astype(np.int32) * problem.bin_count
-        index = jnp.where(bin_indices < problem.bin_count, replica_offset + bin_indices, -1)
-        empty = jnp.full(
-            (*problem.batch_shape, replica_count * problem.bin_count), problem.identity
-        )
-        replicas = SCATTERS[problem.reduction](
-            empty, index[..., None], weights, numbers, mode="drop"
-        )
-        shape = (*problem.batch_shape, replica_count, problem.bin_count)
-        return problem.reduce_partials(replicas.reshape(shape))
-
-    use_fast_path = should_use_fast_path(problem, target.has_cheap_conditionals)
-    return branch_on_fast_path(use_fast_path, scatter_weights)
-
-
-def gather_from_bins(problem: HistogramProblem, per_bin: Array, target: Target) -> Array:
-    """Each element's entry of `per_bin`, whose last entry is for the discard bin."""
+def map_bin_indices(
+    problem: HistogramProblem, target: Target, convert: Callable[[Array], Array]
+) -> Array:
+    """`convert` of each element's bin index, which is `problem.bin_count` if it is dropped."""
     return branch_on_fast_path(
         should_use_fast_path(problem, target.has_cheap_conditionals),
-        lambda use_fast_path: take_rows(
-            per_bin, map_block(problem, problem.arrays, use_fast_path)[0]
+        lambda is_fast: convert(
+            map_block(problem, problem.arrays, is_fast, target.is_single_cpu)[0]
         ),
     )
+
+
+def compute_histogram(problem: HistogramProblem, target: Target) -> Array:
+    return branch_on_fast_path(
+        should_use_fast_path(problem, target.has_cheap_conditionals),
+        lambda is_fast: scatter_weights(problem, *map_block(problem, problem.arrays, is_fast)),
+    )
+
+
+def scatter_weights(problem: HistogramProblem, bin_indices: Array, weights: Array) -> Array:
+    """Returns `[*batch_shape, bin_count, *features]`. Only `weights` has the feature axes."""
+    rank, bin_count = bin_indices.ndim, problem.bin_count
+    batch_axes = tuple(axis for axis in problem.batch_axes if axis < rank)
+    batch_shape, features = problem.batch_shape[: len(batch_axes)], problem.shape[rank:]
+    # Consecutive elements update different replicas of the histogram, so that skewed input does
+    # not serialise every atomic on one address.
+    replica_count = _select_replica_count(problem) if is_static(*problem.shape, bin_count) else 1
+    position = jnp.zeros((), np.uint32)
+    for axis in problem.reduction_axes if replica_count > 1 else ():
+        position = position * np.uint32(problem.shape[axis] % replica_count)
+        position += lax.broadcasted_iota(np.uint32, bin_indices.shape, axis)
+    replica_offset = (position % replica_count).astype(np.int32) * bin_count
+    index = jnp.where(bin_indices < bin_count, replica_offset + bin_indices, -1)
+    numbers = lax.ScatterDimensionNumbers(
+        update_window_dims=tuple(range(rank, weights.ndim)),
+        inserted_window_dims=(len(batch_axes),),
+        scatter_dims_to_operand_dims=(len(batch_axes),),
+        operand_batching_dims=tuple(range(len(batch_axes))),
+        scatter_indices_batching_dims=batch_axes,
+    )
+    empty = jnp.full((*batch_shape, replica_count * bin_count, *features), problem.identity)
+    replicas = SCATTERS[problem.reduction](empty, index[..., None], weights, numbers, mode="drop")
+    replicas = replicas.reshape(*batch_shape, replica_count, bin_count * math.prod(features))
+    return problem.reduce_partials(replicas).reshape(*batch_shape, bin_count, *features)

@@ -1,4 +1,4 @@
-"""The bin mappers of selection. Their tables hold one key, or prefix of a key, per slot."""
+"""The bin mappers of radix select. Their tables hold one key, or prefix of a key, per slot."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._algorithms.histogram.bin_mappers import ColumnMapper, search_table
-from jaxops._numerics import floats, radix_keys, sort_keys
-from jaxops._numerics.indexing import count_entries_at_most
+from jaxops._algorithms.histogram.bin_mappers import BinMapper, ColumnMapper, search_table
+from jaxops._numerics import floats, sort_keys
+from jaxops._numerics.sizes import is_static
 from pallas_kernels.histogram.problem import TableView
-from pallas_kernels.sizes import is_static
 
 # With more slots, the table is sorted and searched.
 MAX_LINEAR_SLOT_COUNT = 32
@@ -38,11 +37,7 @@ def bind_slots(table: TableView, slot_count: int, stride: int) -> Callable[[Arra
     no_slot = _convert_index(stride * slot_count + 1)
 
     def search_slots(key: Array) -> Array:
-        if is_static(slot_count):
-            reached_count = search_table(table, key, slot_count)
-        else:
-            reached_count = count_entries_at_most(table.take, slot_count, key)
-        slot = jnp.maximum(reached_count - 1, 0)
+        slot = jnp.maximum(search_table(table, key, slot_count) - 1, 0)
         return jnp.where(table.take(slot) == key, slot * stride, no_slot)
 
     if _is_searched(slot_count):
@@ -59,7 +54,7 @@ def bind_slots(table: TableView, slot_count: int, stride: int) -> Callable[[Arra
 
 
 @dataclasses.dataclass(frozen=True)
-class DigitMapper:
+class DigitMapper(BinMapper):
     """One pass of radix select. The table is `slot_count` prefixes, then a shift.
 
     `key >> shift` is a prefix followed by a digit. If a slot has that prefix, the element goes to
@@ -68,10 +63,9 @@ class DigitMapper:
 
     slot_count: int
     digit_bits: int
-    expects_fast_path = True
 
     @property
-    def bin_count(self) -> int:
+    def bin_count(self) -> int:  # type: ignore[override]
         return self.slot_count * 2**self.digit_bits + 1
 
     def bind_table(self, table: TableView | None) -> ColumnMapper:
@@ -80,22 +74,21 @@ class DigitMapper:
         shift = table.read_entry(-1)
 
         def map_values(x: Array, _: bool) -> Array:
-            high_bits = radix_keys.to_key(x) >> shift
+            high_bits = sort_keys.to_key(x, sort_keys.RADIX_KEYS) >> shift
             digit = high_bits.astype(np.int32) & (1 << self.digit_bits) - 1
             index = find_slot(high_bits >> self.digit_bits) + digit
             if floats.is_float(x.dtype):
-                return jnp.where(radix_keys.is_nan(x), _convert_index(self.bin_count - 1), index)
+                return jnp.where(floats.is_nan(x), _convert_index(self.bin_count - 1), index)
             return index
 
         return ColumnMapper(map_values)
 
 
 @dataclasses.dataclass(frozen=True)
-class TieMapper:
+class TieMapper(BinMapper):
     """Maps an element to the slot that holds its sort key, in which -0.0 equals 0.0."""
 
     bin_count: int
-    expects_fast_path = True
 
     def bind_table(self, table: TableView | None) -> ColumnMapper:
         assert table is not None

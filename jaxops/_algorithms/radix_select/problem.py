@@ -1,28 +1,35 @@
-"""The input and output that both selection algorithms share."""
+"""The input and output that the algorithms for elements at given ranks share."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from jax import Array
 
 from jaxops._core import dispatch
-from jaxops._ops.quantiles.position import Method
 
 
-class SelectionSpec(NamedTuple):
-    method: Method
+class RankMapper(Protocol):
+    """Gives one row's ranks once its elements are counted. It is a frozen dataclass."""
+
+    def get_rank_count(self, parameters: Array) -> int: ...
+
+    def compute_ranks(self, parameters: Array, element_count: Array) -> Array:
+        """`[..., rank_count]`, from 0, in the dtype of `element_count`. x64 is on."""
+
+
+class RankSpec(NamedTuple):
+    rank_mapper: RankMapper
     count_dtype: np.dtype  # holds the length of a row, over all devices
     request: dispatch.ImplementationRequest
 
 
-class SelectionOperands(NamedTuple):
+class RankOperands(NamedTuple):
     x: Array
     mask: Array | None
-    q: Array  # as in `Position`, of size 1 along every reduction axis
+    parameters: Array  # of the rank mapper, of size 1 along every reduction axis
 
 
-class Selected(NamedTuple):
-    # The elements of `Position.compute_ranks`; NaN if the row has an unmasked NaN.
-    values: Array
+class RankedElements(NamedTuple):
+    values: Array  # NaN if the row has an unmasked NaN
     # Of unmasked elements. If it is 0, `values` is arbitrary; if `values` is NaN, it is arbitrary.
     element_count: Array

@@ -1,21 +1,19 @@
-"""Selection by sorting the keys, for short rows that lie on one device."""
-
-import math
+"""Finds the elements at given ranks by sorting, for short rows that lie on one device."""
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._algorithms.radix_select.problem import Selected, SelectionOperands, SelectionSpec
+from jaxops._algorithms.radix_select.problem import RankedElements, RankOperands, RankSpec
 from jaxops._core import invalid_values
 from jaxops._core.operation import AxisSpec
-from jaxops._numerics import floats, radix_keys
+from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.indexing import take
-from jaxops._ops.quantiles.position import Position
-from pallas_kernels.sizes import is_static
+from jaxops._numerics.sizes import is_static
 
 # Measured on the CPU: XLA's fixed cost per sorted row dominates below this.
 _MAX_NETWORK_LENGTH = 4
+_KEYS = sort_keys.RADIX_KEYS._replace(nan_order="first")
 
 
 def _sort_rows(rows: Array) -> Array:
@@ -30,23 +28,17 @@ def _sort_rows(rows: Array) -> Array:
     return jnp.concatenate(columns, axis=-1)
 
 
-def select_by_sorting(spec: SelectionSpec, axes: AxisSpec, operands: SelectionOperands) -> Selected:
-    x, mask, q = operands
-    key, is_float = radix_keys.to_key(x), floats.is_float(x.dtype)
-    if is_float:  # NaNs sort first, and masked elements last
-        key = jnp.where(radix_keys.is_nan(x), 0, key)
-    if mask is not None:
+def select_by_sorting(spec: RankSpec, axes: AxisSpec, operands: RankOperands) -> RankedElements:
+    x, mask, parameters = operands
+    key, row_length = sort_keys.to_key(x, _KEYS), axes.get_row_length(operands)
+    element_count = jnp.full((), row_length, spec.count_dtype)
+    if mask is not None:  # masked elements sort last
         key = jnp.where(mask, key, ~np.zeros((), key.dtype))
-    row_length = math.prod(key.shape[axis] for axis in axes.reduction_axes)
-    rows = key.transpose(*axes.batch_axes, *axes.reduction_axes)
-    rows = rows.reshape(*rows.shape[: len(axes.batch_axes)], row_length)
-    rows = _sort_rows(rows)
-    if mask is None:
-        element_count = jnp.full((), row_length, spec.count_dtype)
-    else:
         element_count = jnp.broadcast_to(mask, key.shape).sum(axes.reduction_axes, spec.count_dtype)
-    ranks = Position(q.squeeze(axes.reduction_axes), element_count).compute_ranks(spec.method)
-    values = radix_keys.from_key(take(rows[..., None, :], ranks), x.dtype)
-    if is_float:
-        values = invalid_values.fill_invalid(rows[..., :1] == 0, values)
-    return Selected(values, jnp.broadcast_to(element_count, values.shape[:-1]))
+    rows = key.transpose(*axes.batch_axes, *axes.reduction_axes)
+    rows = _sort_rows(rows.reshape(*rows.shape[: len(axes.batch_axes)], row_length))
+    ranks = spec.rank_mapper.compute_ranks(parameters.squeeze(axes.reduction_axes), element_count)
+    values = sort_keys.from_key(take(rows[..., None, :], ranks), x.dtype, _KEYS)
+    if floats.is_float(x.dtype):
+        values = invalid_values.fill_invalid(rows[..., :1] == sort_keys.FIRST_NAN_KEY, values)
+    return RankedElements(values, jnp.broadcast_to(element_count, values.shape[:-1]))

@@ -11,9 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms.sort import cpu
-from jaxops._core.operation import Target
+from jaxops._core import dispatch
+from jaxops._core.dispatch import Algorithm
+from jaxops._core.operation import AxisSpec, Target
 from jaxops._numerics.indexing import scatter_permutation, shift_right, take
-from pallas_kernels.sizes import is_static, select_index_dtype
+from jaxops._numerics.sizes import is_static
+from pallas_kernels.sizes import select_index_dtype
 
 # A vector of keys -> the sorted keys, and their indices.
 type _SortKeys = Callable[[Array], tuple[Array, Array]]
@@ -26,25 +29,40 @@ class SortedColumns(NamedTuple):
     words: Array  # equal columns are adjacent, and remain equal
 
 
-def sort_columns(words: Array, target: Target) -> SortedColumns:
+def sort_columns(op: str, words: Array, target: Target) -> SortedColumns:
     """Sorts each `[word_count, length]` matrix of `words`, whose first word is most significant."""
     *batch_shape, word_count, length = words.shape
     is_cpu = target.uses_cpu_implementation and length <= cpu.MAX_LENGTH
     sort = functools.partial(
         _sort_matrix, cpu.sort_by_comparison if is_cpu else _sort_by_xla, is_cpu
     )
-    if is_static(word_count, length) and word_count > max(_MAX_SERIAL_WORD_COUNT, length):
-        sort = functools.partial(_sort_chunk_ranks, sort)
-    elif is_cpu and length >= cpu.MIN_RADIX_SORT_LENGTH:
+
+    def sort_batch(sort: Callable[[Array], SortedColumns]) -> SortedColumns:
+        return AxisSpec(len(batch_shape)).map_rows(sort, words)
+
+    def sort_by_radix() -> SortedColumns:
         has_one_digit = word_count == 1 and words.dtype != np.uint64
         sort_keys = cpu.sort_by_radix if has_one_digit else _sort_unless_sorted
         sort = functools.partial(_sort_matrix, sort_keys, is_cpu)
-        if batch_shape:  # a batched scalar loop would be a slow scatter
-            results = lax.map(sort, words.reshape(-1, word_count, length))
-            return SortedColumns(*(x.reshape(*batch_shape, *x.shape[1:]) for x in results))
-    for _ in batch_shape:
-        sort = jax.vmap(sort)
-    return sort(words)
+        if not batch_shape:
+            return sort(words)
+        # A batched scalar loop would be a slow scatter.
+        results = lax.map(sort, words.reshape(-1, word_count, length))
+        return SortedColumns(*(x.reshape(*batch_shape, *x.shape[1:]) for x in results))
+
+    return dispatch.run_first_applicable(
+        op,
+        f"sorts {length} keys of {word_count} words",
+        Algorithm(
+            "xla/sort-by-chunks",
+            lambda: sort_batch(functools.partial(_sort_chunk_ranks, sort)),
+            is_static(word_count, length) and word_count > max(_MAX_SERIAL_WORD_COUNT, length),
+        ),
+        Algorithm(
+            "xla/cpu-radix-sort", sort_by_radix, is_cpu and length >= cpu.MIN_RADIX_SORT_LENGTH
+        ),
+        Algorithm("xla/sort", lambda: sort_batch(sort)),
+    )
 
 
 def _sort_by_xla(keys: Array) -> tuple[Array, Array]:

@@ -1,7 +1,8 @@
 """The counting-sort operation: a stable sort of ids, with an optional capacity per group."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
-from jaxops._algorithms.rows import RowLayout
-from jaxops._algorithms.sort import counting_cpu, counting_xla
+from jaxops._algorithms.sort import counting_xla, cpu
 from jaxops._core import dispatch
-from jaxops._core.operation import LoweringContext, Operation, OutputTypes
+from jaxops._core.dispatch import Algorithm
+from jaxops._core.operation import AxisSpec, LoweringContext, Operation
 from pallas_kernels.counting_sort import KERNELS
 from pallas_kernels.counting_sort.problem import CountingSortProblem
 
@@ -35,55 +36,50 @@ class CountingSort(Operation[CountingSortOperands, CountingSortOutputs]):
     index_dtype: np.dtype
     request: dispatch.ImplementationRequest
 
-    output_class = CountingSortOutputs
-
-    def get_output_types(self, operands: CountingSortOperands) -> OutputTypes:
-        per_id = jax.ShapeDtypeStruct(operands.ids.shape[-1:], self.index_dtype)
-        sizes = jax.ShapeDtypeStruct((self.group_count,), self.index_dtype)
-        return {"order": per_id, "inverse": per_id, "sizes": sizes, "rank": per_id}
+    def get_output_types(self, operands: CountingSortOperands) -> tuple[Any, ...]:
+        per_id: Any = jax.ShapeDtypeStruct(operands.ids.shape, self.index_dtype)
+        return CountingSortOutputs(per_id, per_id, per_id.update(shape=(self.group_count,)), per_id)
 
     def compute_outputs(
         self, context: LoweringContext, operands: CountingSortOperands
     ) -> CountingSortOutputs:
-        rows = RowLayout(context, operands, self.get_output_types(operands))
+        (ids, capacity), target = operands, context.target
         problem = CountingSortProblem(
-            rows.flatten(operands.ids),
-            jax.tree.map(rows.flatten_shared, operands.capacity),
+            context.flatten_rows(ids),
+            None if capacity is None else context.flatten_rows(capacity, allows_one_row=True),
             self.group_count,
-            rows.output_types,
+            context.get_row_output_types(),
         )
-        description = (
-            f"sorts {problem.row_count} rows of {problem.row_length} into {self.group_count} groups"
+        kernel = dispatch.select_kernel(
+            KERNELS, problem, target, self.request, context.unflatten_rows
         )
-        with dispatch.use_implementation(
-            KERNELS, problem, context.target, self.request, description
-        ) as run_kernel:
-            if run_kernel is None or not (problem.ids.size and self.group_count):
-                return self._compute_with_xla(context, operands)
-            return rows.unflatten(run_kernel(), CountingSortOutputs)
+        compute = functools.partial(self._compute_with_xla, context.axes, *operands)
+        return dispatch.run_first_applicable(
+            self.request.op,
+            f"sorts {problem.row_count} rows of {ids.shape[-1]} into {self.group_count} groups",
+            Algorithm("xla/empty", lambda: context.unflatten_rows({}), ids.size == 0),
+            kernel._replace(is_applicable=kernel.is_applicable and self.group_count != 0),
+            Algorithm(
+                "xla/cpu-counting-sort", lambda: compute(True), target.uses_cpu_implementation
+            ),
+            Algorithm("xla/sort", lambda: compute(False)),
+        )
 
     def _compute_with_xla(
-        self, context: LoweringContext, operands: CountingSortOperands
+        self, axes: AxisSpec, ids: Array, capacity: Array | None, uses_loop: bool
     ) -> CountingSortOutputs:
-        axes, (ids, capacity) = context.axes, operands
         if capacity is not None:
             capacity = jnp.broadcast_to(capacity, (*capacity.shape[:-1], self.group_count))
-        if ids.size == 0:
-            batch_shape, types = axes.get_shape(operands), self.get_output_types(operands).values()
-            return CountingSortOutputs(*(jnp.zeros(batch_shape + x.shape, x.dtype) for x in types))
         # Ids that are out of range form one more group, after the others.
         keys, order = IdentityMapper(self.group_count).clamp_ids(ids), None
-        if context.target.uses_cpu_implementation:
-            ranks, sizes = counting_cpu.rank_keys(keys, self.group_count + 1)
+        if uses_loop:
+            ranks, sizes = cpu.rank_keys(keys, self.group_count + 1)
         else:
             ranks, sizes, order = axes.map_rows(
                 lambda x: counting_xla.rank_keys(x, self.group_count + 1), keys
             )
-        outputs = CountingSortOutputs(
-            *axes.map_rows(
-                lambda row: counting_xla.assign_destinations(*row), (keys, ranks, sizes, capacity)
-            )
-        )
+        rows = keys, ranks, sizes, capacity
+        outputs = list(axes.map_rows(lambda row: counting_xla.assign_destinations(*row), rows))
         if order is not None and capacity is None:
-            outputs = outputs._replace(order=order)  # the sort's own, which saves a scatter
+            outputs[0] = order  # the sort's own, which saves a scatter
         return CountingSortOutputs(*(x.astype(self.index_dtype) for x in outputs))

@@ -6,7 +6,8 @@ from jax import Array, lax
 
 from jaxops._numerics.bitset import Bitset
 from jaxops._numerics.indexing import scatter_permutation, take
-from pallas_kernels.sizes import is_static, select_index_dtype
+from jaxops._numerics.sizes import is_static
+from pallas_kernels.sizes import select_index_dtype
 
 
 def rank_keys(keys: Array, group_count: int) -> tuple[Array, Array, Array]:

@@ -1,21 +1,60 @@
-"""Stable sorts of one row of unsigned keys on the CPU. Each key has at most 32 bits.
+"""Stable sorts of unsigned keys of at most 32 bits on the CPU, and the counting loop they share."""
 
-XLA's sort of several operands is three times slower than that of one, so each key is packed with
-its index into a uint64.
-"""
+import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics.indexing import read_element, write_element
+from pallas_kernels.sizes import select_index_dtype
 
 MAX_LENGTH = 2**31 - 1
 MIN_RADIX_SORT_LENGTH = 1 << 13  # a shorter row does not repay the compile time
 _RADIX = 256  # a larger one saves passes, but each writes to more cache lines at once
 
 
+def _count_keys[T](
+    read_key: Callable[[Array], Array],
+    length: np.integer,
+    counters: Array,
+    record: Callable[[T, Array, Array], T],
+    outputs: T,
+) -> tuple[Array, T]:
+    """Increments each key's counter in order, and calls `record(outputs, index, previous count)`.
+
+    XLA compiles this scalar loop to one function.
+    """
+
+    def count_key(index: Array, state: tuple[Array, T]) -> tuple[Array, T]:
+        key = read_key(index)
+        counters = write_element(state[0], key, read_element(state[0], key) + 1)
+        # Read the updated counter: using the old value makes XLA copy them in every iteration.
+        return counters, record(state[1], index, read_element(counters, key) - 1)
+
+    return lax.fori_loop(0 * length, length, count_key, (counters, outputs))
+
+
+def rank_keys(keys: Array, group_count: int) -> tuple[Array, Array]:
+    """Each key's rank among the equal keys of its row, and each row's group sizes."""
+    batch_shape = keys.shape[:-1]
+    row_count = math.prod(batch_shape)
+    dtype = select_index_dtype(max(keys.size, row_count * group_count))
+    row_offsets = group_count * jnp.arange(row_count, dtype=dtype).reshape(*batch_shape, 1)
+    flat_keys = (keys + row_offsets).ravel()
+    sizes, ranks = _count_keys(
+        lambda index: read_element(flat_keys, index)[0],
+        dtype.type(keys.size),
+        jnp.zeros(row_count * group_count, dtype),
+        write_element,
+        jnp.zeros(keys.size, dtype),
+    )
+    return ranks.reshape(keys.shape), sizes.reshape(*batch_shape, group_count)
+
+
 def _pack_with_indices(keys: Array) -> Array:
+    """XLA's sort of several operands is three times slower than that of one."""
     return keys.astype(np.uint64) << 32 | jnp.arange(keys.size, dtype=np.uint64)
 
 
@@ -37,24 +76,15 @@ def sort_by_radix(keys: Array) -> tuple[Array, Array]:
 
 
 def _sort_by_digit(pairs: Array, output: Array, shift: int) -> Array:
-    """A counting sort that overwrites `output`. XLA compiles each scalar loop to one function."""
+    """A counting sort that overwrites `output`."""
 
     def read_digit(index: Array) -> Array:
         return (read_element(pairs, index)[0] >> shift).astype(np.int32) & _RADIX - 1
 
-    def increment_counter(counters: Array, digit: Array) -> Array:
-        return write_element(counters, digit, read_element(counters, digit) + 1)
+    def move_pair(output: Array, index: Array, destination: Array) -> Array:
+        return write_element(output, destination[0], read_element(pairs, index))
 
-    def move_pair(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        digit = read_digit(index)
-        # Read the updated counter: using the old value makes XLA copy them in every iteration.
-        last_indices = increment_counter(state[0], digit)
-        destination = read_element(last_indices, digit)[0]
-        return last_indices, write_element(state[1], destination, read_element(pairs, index))
-
-    bounds = np.int32(0), np.int32(pairs.size)
-    counts = lax.fori_loop(
-        *bounds, lambda i, x: increment_counter(x, read_digit(i)), jnp.zeros(_RADIX, np.int32)
-    )
-    last_indices = jnp.cumsum(counts, dtype=np.int32) - counts - 1
-    return lax.fori_loop(*bounds, move_pair, (last_indices, output))[1]
+    length = np.int32(pairs.size)
+    counts, _ = _count_keys(read_digit, length, jnp.zeros(_RADIX, np.int32), lambda *_: None, None)
+    starts = jnp.cumsum(counts, dtype=np.int32) - counts
+    return _count_keys(read_digit, length, starts, move_pair, output)[1]

@@ -1,6 +1,5 @@
 """Comparisons that never wrap, round or flush a value on the way."""
 
-import operator
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,19 +8,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import tracing, validation
-from jaxops._numerics.sort_keys import Relation
-from jaxops._ops.comparison.exact import MIRRORED_RELATIONS, compare_arrays, compare_with_number
+from jaxops._ops.comparison.exact import (
+    MIRRORED_RELATIONS,
+    RELATIONS,
+    compare_arrays,
+    compare_with_number,
+)
 
 _NUMBERS = int | float | complex
 _REAL: tuple[validation.Kind, ...] = ("bool", "integer", "float")
-_RELATIONS: dict[str, Relation] = {
-    "less_than": operator.lt,
-    "less_equal": operator.le,
-    "greater_than": operator.gt,
-    "greater_equal": operator.ge,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-}
 
 
 def less_than(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> Array:
@@ -69,7 +64,7 @@ def _compare(op: str, x: Any, y: Any, name: str | None) -> Array:
             return _compare(op, x, y, None)
     if isinstance(x, Array) and isinstance(y, Array):
         return _compare_arrays(op, x, y)
-    relation = _RELATIONS[op]
+    relation = RELATIONS[op]
     x, y = _validate_operand(op, "x", x), _validate_operand(op, "y", y)
     with tracing.allow_parameter_transfers(x, y):
         if isinstance(x, _NUMBERS) and isinstance(y, _NUMBERS):
@@ -85,12 +80,12 @@ def _compare(op: str, x: Any, y: Any, name: str | None) -> Array:
 def _compare_arrays(op: str, x: Array, y: Array) -> Array:
     """Validates while tracing, since that takes as long as an eager comparison."""
     x, y = _validate_operand(op, "x", x), _validate_operand(op, "y", y)
-    return compare_arrays(op, _RELATIONS[op], x, y)
+    return compare_arrays(op, RELATIONS[op], x, y)
 
 
 def _validate_operand(op: str, name: str, x: Any) -> Any:
     """Returns an array or a Python number."""
-    is_ordering = _RELATIONS[op] in MIRRORED_RELATIONS
+    is_ordering = RELATIONS[op] in MIRRORED_RELATIONS
     is_python_number = isinstance(x, _NUMBERS) and not isinstance(x, np.generic)
     if is_python_number and not (is_ordering and isinstance(x, complex)):
         return x

@@ -12,10 +12,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms import elementwise
-from jaxops._core import tracing, validation
+from jaxops._core import dispatch, tracing, validation
+from jaxops._core.deferred import call_deferred
+from jaxops._core.operation import Target
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.sort_keys import Relation
 
+RELATIONS: dict[str, Relation] = {
+    "less_than": operator.lt,
+    "less_equal": operator.le,
+    "greater_than": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+}
+_OPS = {relation: op for op, relation in RELATIONS.items()}
 MIRRORED_RELATIONS: dict[Relation, Relation] = {
     operator.lt: operator.gt,
     operator.le: operator.ge,
@@ -60,6 +71,7 @@ def _convert_number(dtype: np.dtype, number: Any) -> tuple[Callable[..., Array],
 @tracing.jit_implementation(0)
 def _compare_with_pivot(relation: Relation, x: Array, pivot: Any, pivot_sign: Any) -> Array:
     """Compares integers with a number, given a neighbour of it and the sign of `pivot - number`."""
+    dispatch.log_algorithm(_OPS[relation], "xla/pivot", f"compares {x.dtype} with a number")
     return jnp.where(
         (x == pivot) | (pivot_sign != pivot_sign), relation(pivot_sign, 0), relation(x, pivot)
     )
@@ -68,10 +80,13 @@ def _compare_with_pivot(relation: Relation, x: Array, pivot: Any, pivot_sign: An
 def compare_arrays(op: str, relation: Relation, x: Array, y: Array) -> Array:
     validation.broadcast_shapes(op, "`x` and `y`", x.shape, y.shape)
     x_kind, y_kind = validation.get_kind(x.dtype), validation.get_kind(y.dtype)
-    if x.dtype == y.dtype and x_kind not in _INEXACT:
-        return relation(x, y)
     # With x64 off, one of two 64-bit arrays may have been narrowed.
-    if {x.dtype.name, y.dtype.name} in _NARROWED_PAIRS and tracing.get_default_int() == np.int32:
+    is_narrowed = {
+        x.dtype.name,
+        y.dtype.name,
+    } in _NARROWED_PAIRS and tracing.get_default_int() == np.int32
+    if is_narrowed or (x.dtype == y.dtype and x_kind not in _INEXACT):
+        dispatch.log_algorithm(op, "xla/integers", f"compares {x.dtype} with {y.dtype}")
         return relation(x, y)
     x_is_weak, y_is_weak = (not a.ndim and jax.typeof(a).weak_type for a in (x, y))
     if y_is_weak and not (x_is_weak and x_kind in _INEXACT):
@@ -137,4 +152,15 @@ def _compare_inexact(relation: Relation, x: Array, real: Any, imaginary: Any = N
         )
         return relation(is_equal, True)
     x = x if floats.is_float(x.dtype) else x.astype(np.float64)
-    return elementwise.compare_floats(relation, x, real)
+    dispatch.log_algorithm(_OPS[relation], "xla/keys", f"compares {x.dtype} with {real.dtype}")
+    if not elementwise.needs_alignment(jnp.broadcast_shapes(x.shape, real.shape)):
+        return sort_keys.compare_floats(relation, x, real)
+    vectors = lax.stop_gradient((jnp.atleast_1d(x), jnp.atleast_1d(real)))
+    return call_deferred(
+        _compare_vectors, relation, vectors, 1, takes_target=True, is_elementwise=True
+    )
+
+
+def _compare_vectors(relation: Relation, vectors: tuple[Array, Array], target: Target) -> Array:
+    compare = functools.partial(sort_keys.compare_floats, relation)
+    return elementwise.map_aligned(compare, target, *vectors)

@@ -1,4 +1,4 @@
-"""The jitted implementations of the counting ops. Each binds the `Histogram` operation once."""
+"""The jitted implementation of the counting ops, which binds the `Histogram` operation once."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms.histogram.bin_mappers import BinMapper, IdentityMapper
-from jaxops._algorithms.histogram.operation import Histogram, HistogramOperands
+from jaxops._algorithms.histogram.operation import Histogram
+from jaxops._algorithms.histogram.problem import HistogramOperands
 from jaxops._core import dispatch, invalid_values, tracing
 from jaxops._core.operation import AxisName, AxisSpec
 from jaxops._core.primitive import apply_operation
@@ -76,9 +77,8 @@ def compute_counts(
     tables = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank + 1), tuple(tables))
     masks, weights = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), (masks, weights))
     operands = HistogramOperands(tuple(data), tuple(tables), masks, weights)
-    outputs = apply_operation(operation, operands, AxisSpec(rank, options.reduction_axes))
-    if options.axis_name is not None:
-        outputs = operation.reduce_shards(outputs, options.axis_name)
+    axes = AxisSpec(rank, options.reduction_axes)
+    outputs = apply_operation(operation, operands, axes, axis_name=options.axis_name)
     shape = (*outputs.sums.shape[:-1], *(mapper.bin_count for mapper in mappers))
     sums = outputs.sums.reshape(shape)
     if outputs.carry is None:

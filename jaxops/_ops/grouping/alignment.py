@@ -1,16 +1,12 @@
 """The jitted implementation of `align_groups`."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._algorithms.compaction.operation import gather_values
 from jaxops._algorithms.sort.counting import CountingSortOutputs
-from jaxops._core import invalid_values, sharding, tracing
-from jaxops._numerics.indexing import count_entries_at_most, take
-from pallas_kernels.sizes import is_static
+from jaxops._core import dispatch, invalid_values, sharding, tracing
+from jaxops._numerics.indexing import gather_values, search_sorted, take
 
 
 def get_max_block_count(element_count: int, group_count: int, block_size: int) -> int:
@@ -24,6 +20,7 @@ def align_to_blocks(
     block_size: int, error_message: str | None, groups: CountingSortOutputs
 ) -> tuple[Array, ...]:
     """Returns the fields of `AlignedGroups`. `error_message` is set if `groups` is traced."""
+    dispatch.log_algorithm("align_groups", "xla/search", f"aligns {groups.sizes.size} groups")
     dtype = tracing.get_default_int()
     order, inverse, sizes, rank = (sharding.replicate_axes(x).astype(dtype) for x in groups)
     starts, offsets = (
@@ -52,8 +49,4 @@ def align_to_blocks(
 
 def _find_groups(starts: Array, indices: Array) -> Array:
     """The last group that starts at or before each index, which skips the empty ones."""
-    if is_static(starts.size):
-        counts = jnp.searchsorted(starts, indices, "right", method="scan_unrolled")
-    else:
-        counts = count_entries_at_most(functools.partial(take, starts), starts.size, indices)
-    return counts.astype(starts.dtype) - 1
+    return search_sorted(starts, indices, "scan_unrolled").astype(starts.dtype) - 1

@@ -7,14 +7,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._algorithms.binning.bins import compute_edges
 from jaxops._algorithms.binning.constants import precompute_bins
 from jaxops._core import padding, tracing, validation
 from jaxops._core.operation import AxisName
 from jaxops._ops.counting.arguments import pad_count_arguments, validate_count_arguments
 from jaxops._ops.counting.counts import CountArguments
 from jaxops._ops.histograms.arguments import validate_bins
-from jaxops._ops.histograms.bin_indices import compute_bin_indices
+from jaxops._ops.histograms.bins import compute_bin_indices, compute_edges
 from jaxops._ops.histograms.counts import HistogramSpec, count_values
 
 _MAX_DIMENSIONS = 32

@@ -14,7 +14,6 @@ from jaxops._algorithms.binning import min_max
 from jaxops._algorithms.binning.bins import BinArrays, Bins, BinSpec, compute_bins
 from jaxops._core import sharding
 from jaxops._core.operation import AxisName
-from pallas_kernels.histogram.problem import InputColumn
 
 # With more columns, compile time matters more: they share their passes and their programs.
 _MAX_SEPARATE_COLUMNS = 4
@@ -40,13 +39,13 @@ def compute_column_bins(
     def compute_column(
         spec: BinSpec, arrays: BinArrays, keys: Array | None, array: Array, index: int = 0
     ) -> Bins:
-        data = InputColumn(array, index)
-        return compute_bins(spec, arrays, data, where, axis_name, width_dtype, keys)
+        return compute_bins(spec, arrays, array, where, axis_name, width_dtype, keys, index)
 
     if len(specs) <= _MAX_SEPARATE_COLUMNS or all(x.constants for x in bin_arrays):
         return [compute_column(specs[i], x, None, points, i) for i, x in enumerate(bin_arrays)]
     points = sharding.replicate_axes(points, [points.ndim - 1])
-    min_max_keys = min_max.compute_column_min_max(points, where, axis_name)
+    mask = None if where is None else where[..., None]
+    min_max_keys = min_max.compute_min_max(points[..., None], 0, mask, axis_name, batch_rank=1)
     groups = collections.defaultdict(list)
     for index, arrays in enumerate(bin_arrays):
         groups[specs[index], jax.tree.map(jax.typeof, arrays)].append(index)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._algorithms.binning.bins import BinArrays, BinSpec
+from jaxops._algorithms.histogram.bin_mappers import ThresholdMapper
 from jaxops._core import invalid_values
 from jaxops._numerics import floats
 from jaxops._ops.counting.counts import CountArguments, Counts, compute_counts, jit_counting
@@ -29,7 +30,7 @@ def count_values(
     where, axis_name = arguments.where, arguments.options.axis_name
     specs = plan_columns(spec.columns, math.prod(points.shape[:-1]))
     columns = compute_column_bins(specs, bin_arrays, points, where, axis_name, spec.density_dtype)
-    mappers = [bin_spec.create_mapper() for bin_spec in specs]
+    mappers = [ThresholdMapper(bin_spec) for bin_spec in specs]
     counts, overflows, _ = compute_counts(mappers, [points], [c.table for c in columns], arguments)
     if spec.density_dtype is not None:
         if not floats.is_float(counts.dtype):

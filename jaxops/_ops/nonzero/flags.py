@@ -13,6 +13,7 @@ from jaxops._algorithms.compaction.operation import (
 from jaxops._algorithms.compaction.predicates import IsNonzero
 from jaxops._core import sharding, tracing
 from jaxops._core.dispatch import ImplementationRequest
+from jaxops._numerics.indexing import unravel_index
 
 
 def _compact_flattened(
@@ -43,15 +44,10 @@ def find_nonzero(
     flat_indices = _compact_flattened(request, size, lax.stop_gradient(x)).indices
     if fill_values is None and x.ndim == 1:
         return (flat_indices,)
-    indices, quotients = [], flat_indices
-    for axis_size in x.shape[:0:-1]:
-        divisor = jnp.maximum(jnp.asarray(axis_size, quotients.dtype), 1)
-        indices.append(lax.rem(quotients, divisor))
-        quotients = lax.div(quotients, divisor)
     fills = fill_values or (jnp.array(-1),) * x.ndim
     return tuple(
         jnp.where(flat_indices < 0, fill.astype(index.dtype), index)
-        for index, fill in zip([quotients, *reversed(indices)], fills, strict=True)
+        for index, fill in zip(unravel_index(flat_indices, x.shape), fills, strict=True)
     )
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
-from jaxops._core import invalid_values, tracing
+from jaxops._core import dispatch, invalid_values, tracing
 from jaxops._numerics.sort_keys import to_unsigned
 
 
@@ -14,6 +14,7 @@ def encode_one_hot(
     depth: int, dtype: np.dtype, axis: int, squeeze: bool, error_message: str | None, x: Array
 ) -> Array:
     """`error_message` is set if an id that is out of range is invalid, and may occur."""
+    dispatch.log_algorithm("one_hot", "xla/compare", f"encodes {depth} classes")
     x = x.squeeze(-1) if squeeze else x
     ids = jnp.expand_dims(IdentityMapper(depth).map_ids(x), axis)
     class_shape = [depth if a == axis else 1 for a in range(ids.ndim)]

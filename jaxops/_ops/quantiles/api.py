@@ -2,18 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import cast, get_args
+from typing import get_args
 
-import jax
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._core import dispatch, invalid_values, padding, tracing, validation
 from jaxops._core.operation import AxisName
-from jaxops._numerics import decimals
 from jaxops._ops.counting.counts import CountOptions
-from jaxops._ops.quantiles.position import INTERPOLATING_METHODS, Method, encode_q
+from jaxops._ops.quantiles import fractions
+from jaxops._ops.quantiles.position import INTERPOLATING_METHODS, Method
 from jaxops._ops.quantiles.rows import QuantileSpec, compute_quantiles
 
 _METHODS = get_args(Method)
@@ -66,9 +64,15 @@ def quantile(
         choices = ", ".join(_METHODS)
         raise ValueError(f"quantile: `method` is unknown, got {method!r}. Use one of {choices}.")
     keywords = (axis, keepdims, where, axis_name, implementation)
-    encoded_q, has_q_axis = _validate_q(q)
+    q = fractions.validate_q("quantile", q)
+    if q.ndim > 1:
+        raise ValueError(
+            f"quantile: `q` must be a number or 1-d, got shape {q.shape}. "
+            "Flatten it, or map over it with `jax.vmap`."
+        )
+    validation.check_output_size("quantile", "q", q.shape, _MAX_Q_COUNT)
     with tracing.name_scope(name):
-        return _run_quantile("quantile", x, encoded_q, has_q_axis, method, *keywords)
+        return _run_quantile("quantile", x, fractions.encode_q("quantile", q), method, *keywords)
 
 
 def median(
@@ -89,35 +93,13 @@ def median(
     """
     keywords = (axis, keepdims, where, axis_name, implementation)
     with tracing.name_scope(name):
-        return _run_quantile("median", x, None, False, "linear", *keywords)
-
-
-def _validate_q(q: object) -> tuple[Array, bool]:
-    """Returns `q`, encoded if it is concrete, and whether it has an axis."""
-    q = decimals.widen_list_items(q)
-    q = validation.validate_array_like("quantile", "q", q, ("integer", "float"))
-    if q.ndim > 1:
-        raise ValueError(
-            f"quantile: `q` must be a number or 1-d, got shape {q.shape}. "
-            "Flatten it, or map over it with `jax.vmap`."
-        )
-    validation.check_output_size("quantile", "q", q.shape, _MAX_Q_COUNT)
-    if not tracing.is_concrete(q):
-        return q, q.ndim == 1
-    values = decimals.widen_as_decimal(q if isinstance(q, np.ndarray) else jax.device_get(q))
-    for value in values.ravel().tolist():
-        if not 0 <= value <= 1:
-            raise ValueError(
-                f"quantile: `q` must lie in [0, 1], got {value}. Divide a percentile by 100."
-            )
-    return cast(Array, encode_q(np.asarray(values))), q.ndim == 1
+        return _run_quantile("median", x, None, "linear", *keywords)
 
 
 def _run_quantile(
     op: str,
     x: ArrayLike,
     q: Array | None,
-    has_q_axis: bool,
     method: Method,
     axis: validation.Axes,
     keepdims: bool,
@@ -136,7 +118,7 @@ def _run_quantile(
     kept_axes = options.reduction_axes if keepdims else ()
     batch_shape = tuple(n for a, n in enumerate(x.shape) if a not in options.reduction_axes)
     if q is not None:
-        validation.check_output_size(op, "q", q.shape[:has_q_axis] + batch_shape)
+        validation.check_output_size(op, "q", q.shape[:-1] + batch_shape)
     if not batch_shape and (padded := padding.pad_reduction(op, x.shape, x, where)):
         (x, where), options = padded, options._replace(reduction_axes=(0,))
     is_float, interpolates = (
@@ -144,7 +126,7 @@ def _run_quantile(
         method in INTERPOLATING_METHODS,
     )
     float_dtype = x.dtype if is_float else tracing.get_float_for_integers(x.dtype)
-    spec = QuantileSpec(options, method, has_q_axis, kept_axes, float_dtype)
+    spec = QuantileSpec(options, method, kept_axes, float_dtype)
     compute = functools.partial(compute_quantiles, spec)
     with tracing.allow_parameter_transfers(x):
         if interpolates and tracing.is_wide_integer(x.dtype):

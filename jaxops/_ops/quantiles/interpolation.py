@@ -1,6 +1,5 @@
 """Interpolates between two neighbours in float64, with NumPy's formulas, and rounds once."""
 
-import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -11,18 +10,12 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._core import tracing
-from jaxops._core.operation import AxisSpec, LoweringContext, Operation, OutputTypes
-from jaxops._core.primitive import apply_operation
+from jaxops._core.deferred import call_deferred
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.double_double import DoubleDouble
 from jaxops._ops.quantiles.position import Method, Position
 
 _SCALE_EXPONENT = 600  # scales tiny neighbours out of the subnormal range
-
-
-class InterpolationOperands(NamedTuple):
-    neighbours: Array  # the elements of `Position.compute_ranks`
-    position: Position
 
 
 class Interpolated(NamedTuple):
@@ -31,42 +24,24 @@ class Interpolated(NamedTuple):
     slopes: Array  # the derivative in `q` of the "linear" method
 
 
-@dataclasses.dataclass(frozen=True)
-class Interpolate(Operation[InterpolationOperands, Interpolated]):
+class InterpolationSpec(NamedTuple):
     method: Method
     dtype: np.dtype
 
-    output_class = Interpolated
-    runs_per_shard = False
 
-    @property
-    def derivative_dtype(self) -> np.dtype:
-        return np.dtype(np.float64 if self.dtype == np.float64 else np.float32)
-
-    def get_output_types(self, operands: InterpolationOperands) -> OutputTypes:
-        shape = operands.position.q.shape[-2:-1]
-        dtypes = (self.dtype, self.derivative_dtype, self.derivative_dtype)
-        types = (jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes)
-        return dict(zip(Interpolated._fields, types, strict=True))
-
-    def compute_outputs(
-        self, context: LoweringContext, operands: InterpolationOperands
-    ) -> Interpolated:
-        return context.axes.map_rows(self._compute_row, operands)
-
-    def _compute_row(self, operands: InterpolationOperands) -> Interpolated:
-        neighbours, position = operands
-        _, fraction = position.compute_interval()
-        if self.method == "midpoint":
-            fraction = jnp.where((fraction > 0) & (fraction < 1), 0.5, fraction)
-        is_wide = tracing.is_wide_integer(neighbours.dtype)
-        interpolate = _interpolate_wide_integers if is_wide else _interpolate_floats
-        lower, upper = jnp.split(neighbours, 2)
-        value, difference = interpolate(lower, upper, fraction)
-        # A value that is not finite does not change with `q`.
-        slope = jnp.where(jnp.isfinite(value), difference * position.last_rank, 0)
-        derivatives = (x.astype(self.derivative_dtype) for x in (fraction, slope))
-        return Interpolated(_round_to_dtype(value, self.dtype), *derivatives)
+def _interpolate_row(spec: InterpolationSpec, operands: tuple[Array, Position]) -> Interpolated:
+    neighbours, position = operands
+    _, fraction = position.compute_interval()
+    if spec.method == "midpoint":
+        fraction = jnp.where((fraction > 0) & (fraction < 1), 0.5, fraction)
+    is_wide = tracing.is_wide_integer(neighbours.dtype)
+    interpolate = _interpolate_wide_integers if is_wide else _interpolate_floats
+    lower, upper = jnp.split(neighbours, 2)
+    value, difference = interpolate(lower, upper, fraction)
+    # A value that is not finite does not change with `q`.
+    slope = jnp.where(jnp.isfinite(value), difference * position.last_rank, 0)
+    derivatives = (x.astype(f"f{max(4, spec.dtype.itemsize)}") for x in (fraction, slope))
+    return Interpolated(_round_to_dtype(value, spec.dtype), *derivatives)
 
 
 def _interpolate_floats(lower: Array, upper: Array, fraction: Array) -> tuple[Array, Array]:
@@ -133,20 +108,20 @@ def _round_to_dtype(x: Array, dtype: np.dtype) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def interpolate_neighbours(
-    operation: Interpolate, neighbours: Array, position: Position
+    spec: InterpolationSpec, neighbours: Array, position: Position
 ) -> Interpolated:
-    operands, axes = InterpolationOperands(neighbours, position), AxisSpec(neighbours.ndim - 1)
-    return apply_operation(operation, operands, axes)
+    """`neighbours` are the elements at `QuantileRanks`."""
+    return call_deferred(_interpolate_row, spec, (neighbours, position), neighbours.ndim - 1)
 
 
 @functools.partial(interpolate_neighbours.defjvp, symbolic_zeros=True)
 @jax.enable_x64(True)
 @tracing.use_standard_promotion()
 def _compute_interpolation_jvp(
-    operation: Interpolate, primals: tuple[Array, Position], tangents: tuple[Array, Position]
+    spec: InterpolationSpec, primals: tuple[Array, Position], tangents: tuple[Array, Position]
 ) -> tuple[Interpolated, Interpolated]:
     """The fractions and slopes have tangents too, which give the mixed derivative."""
-    outputs = interpolate_neighbours(operation, *primals)
+    outputs = interpolate_neighbours(spec, *primals)
     neighbour_tangents, (q_tangent, _) = tangents
     values = fractions = slopes = jnp.zeros_like(outputs.slopes)
     last_rank = primals[1].last_rank.astype(values.dtype)
@@ -154,11 +129,11 @@ def _compute_interpolation_jvp(
         lower, upper = jnp.split(neighbour_tangents.astype(values.dtype), 2, axis=-1)
         values += (1 - outputs.fractions) * lower + outputs.fractions * upper
         slopes += (upper - lower) * last_rank
-    if _is_nonzero(q_tangent) and operation.method == "linear":
+    if _is_nonzero(q_tangent) and spec.method == "linear":
         q_tangent = q_tangent[..., 0].astype(values.dtype)
         values += outputs.slopes * q_tangent
         fractions += last_rank * q_tangent
-    return outputs, Interpolated(values.astype(operation.dtype), fractions, slopes)
+    return outputs, Interpolated(values.astype(spec.dtype), fractions, slopes)
 
 
 def _is_nonzero(tangent: Array | SymbolicZero) -> bool:

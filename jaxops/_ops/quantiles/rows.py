@@ -9,21 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._algorithms.radix_select.operation import select_neighbours
-from jaxops._algorithms.radix_select.problem import SelectionOperands, SelectionSpec
+from jaxops._algorithms.radix_select.operation import select_ranks
+from jaxops._algorithms.radix_select.problem import RankOperands, RankSpec
 from jaxops._core import invalid_values, sharding, tracing
-from jaxops._core.operation import AxisName
+from jaxops._core.operation import AxisName, AxisSpec
 from jaxops._numerics import floats, sort_keys
+from jaxops._numerics.sizes import is_static
 from jaxops._ops.counting.counts import CountOptions
-from jaxops._ops.quantiles.interpolation import Interpolate, interpolate_neighbours
-from jaxops._ops.quantiles.position import INTERPOLATING_METHODS, Method, Position, encode_q
-from pallas_kernels.sizes import is_static
+from jaxops._ops.quantiles import fractions
+from jaxops._ops.quantiles.interpolation import InterpolationSpec, interpolate_neighbours
+from jaxops._ops.quantiles.position import INTERPOLATING_METHODS, Method, Position, QuantileRanks
 
 
 class QuantileSpec(NamedTuple):
     options: CountOptions
     method: Method
-    has_q_axis: bool
     kept_axes: tuple[int, ...]  # the reduced axes that `keepdims` restores, with length 1
     float_dtype: np.dtype  # of interpolated values
 
@@ -49,7 +49,7 @@ class Quantiles(NamedTuple):
 def compute_quantiles(
     spec: QuantileSpec, x: Array, q: Array | None, where: Array | None
 ) -> Quantiles:
-    """A 2-d `q` is from `encode_q` and is valid. None is the median, which saves a transfer."""
+    """`q` is from `encode_q`. None is the median, which saves a transfer."""
     options = spec.options
     mask = None if where is None else lax.broadcast_to_rank(where, x.ndim)
     row_length = math.prod(x.shape[axis] for axis in options.reduction_axes)
@@ -58,8 +58,8 @@ def compute_quantiles(
     if is_static(row_length):
         count_dtype = np.dtype(np.int32 if row_length < 2**31 else np.int64)
     compute = functools.partial(_compute_rows, spec, count_dtype, x, mask)
-    q = jnp.asarray(encode_q(np.array(0.5))) if q is None else q
-    q = q if q.ndim == 2 else sharding.replicate_axes(q).reshape(-1, 1)
+    q = jnp.asarray(fractions.encode_q("median", np.array(0.5))) if q is None else q
+    has_q_axis, q = q.ndim == 2, jnp.atleast_2d(sharding.replicate_axes(q))
     with jax.enable_x64(jax.enable_x64.value or count_dtype == np.int64):
         if q.shape[0] != 0:
             values, is_empty = compute(q)
@@ -68,7 +68,7 @@ def compute_quantiles(
             values, is_empty = jax.vmap(compute)(q[:, None])
             values = values.squeeze(-1)
         values = jnp.expand_dims(values, [axis + 1 for axis in spec.kept_axes])
-        return Quantiles(values if spec.has_q_axis else values.squeeze(0), is_empty)
+        return Quantiles(values if has_q_axis else values.squeeze(0), is_empty)
 
 
 def _compute_rows(
@@ -76,14 +76,15 @@ def _compute_rows(
 ) -> Quantiles:
     """The values are `[*batch_shape, q_count]`."""
     options, is_q_invalid = spec.options, None
-    if q.shape[-1] == 1:
+    if fractions.is_traced(q):
         q, is_q_invalid = _check_traced_q(q, options.axis_name)
-    operands = SelectionOperands(x, mask, lax.broadcast_to_rank(q, x.ndim + 2))
-    selection = SelectionSpec(spec.method, count_dtype, options.request)
-    values, element_count = select_neighbours(selection, options, operands)
+    operands = RankOperands(x, mask, lax.broadcast_to_rank(q, x.ndim + 2))
+    rank_spec = RankSpec(QuantileRanks(spec.method), count_dtype, options.request)
+    axes = AxisSpec(x.ndim, options.reduction_axes)
+    values, element_count = select_ranks(rank_spec, axes, options.axis_name, operands)
     if spec.method in INTERPOLATING_METHODS:
         position = Position(lax.broadcast_to_rank(q, element_count.ndim + 2), element_count)
-        interpolation = Interpolate(spec.method, spec.float_dtype)
+        interpolation = InterpolationSpec(spec.method, spec.float_dtype)
         values = interpolate_neighbours(interpolation, values, position).values
     if is_q_invalid is not None:
         is_q_invalid = invalid_values.report_invalid(is_q_invalid, spec.invalid_q_message)

@@ -1,63 +1,36 @@
 """The inverse of compaction: expands run lengths into the run that covers each position."""
 
-import dataclasses
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxops._algorithms.compaction import xla
-from jaxops._algorithms.compaction.operation import gather_values
-from jaxops._core import invalid_values, sharding, tracing
-from jaxops._core.operation import AxisSpec, LoweringContext, Operation, OutputTypes
-from jaxops._core.primitive import apply_operation
+from jaxops._core import dispatch, invalid_values, sharding, tracing
+from jaxops._core.deferred import call_deferred
 from jaxops._numerics.bitset import Bitset
-from jaxops._numerics.indexing import take
+from jaxops._numerics.indexing import gather_values, take
 
 
-class ExpansionOperands(NamedTuple):
-    counts: Array  # [..., run_count]
-
-
-class ExpansionOutputs(NamedTuple):
-    run_indices: Array  # [..., size]: -1 past the last run
-
-
-@dataclasses.dataclass(frozen=True)
-class Expansion(Operation[ExpansionOperands, ExpansionOutputs]):
-    size: int
-    index_dtype: np.dtype
-
-    output_class = ExpansionOutputs
-
-    def get_output_types(self, operands: ExpansionOperands) -> OutputTypes:
-        return {"run_indices": jax.ShapeDtypeStruct((self.size,), self.index_dtype)}
-
-    def compute_outputs(
-        self, context: LoweringContext, operands: ExpansionOperands
-    ) -> ExpansionOutputs:
-        return ExpansionOutputs(context.axes.map_rows(self._expand_row, operands.counts))
-
-    def _expand_row(self, counts: Array) -> Array:
-        size, dtype = self.size, self.index_dtype
-        if 0 in (size, counts.size):
-            return jnp.full(size, -1, dtype)
-        # Clamped and in 64 bits, the sum cannot overflow.
-        counts = jnp.minimum(counts.astype(np.uint64), jnp.asarray(size, np.uint64))
-        stops = jnp.cumsum(counts)
-        starts = jnp.minimum(stops - counts, jnp.asarray(size, np.uint64)).astype(dtype)
-        is_present = (counts > 0) & (starts < size)
-        # A bit at each start makes the prefix sum over the positions 32 times shorter.
-        bits = is_present.astype(np.uint32) << (starts & 31).astype(np.uint32)
-        words = jnp.zeros((size + 31) // 32, np.uint32).at[starts >> 5].add(bits, mode="drop")
-        present_runs = xla.select_by_scatter(
-            is_present, Bitset.from_mask(is_present, dtype), counts.size, -1, drops_unflagged=True
-        )
-        ranks = jnp.maximum(Bitset(words, dtype).compute_inclusive_sum(size) - 1, 0)
-        is_covered = jnp.arange(size, dtype=np.uint64) < stops[-1]
-        return jnp.where(is_covered, take(present_runs, ranks), -1)
+def _expand_row(spec: tuple[int, np.dtype], counts: Array) -> Array:
+    """The run index of each position, or -1 past the last run."""
+    size, dtype = spec
+    if 0 in (size, counts.size):
+        return jnp.full(size, -1, dtype)
+    # Clamped and in 64 bits, the sum cannot overflow.
+    counts = jnp.minimum(counts.astype(np.uint64), jnp.asarray(size, np.uint64))
+    stops = jnp.cumsum(counts)
+    starts = jnp.minimum(stops - counts, jnp.asarray(size, np.uint64)).astype(dtype)
+    is_present = (counts > 0) & (starts < size)
+    # A bit at each start makes the prefix sum over the positions 32 times shorter.
+    bits = is_present.astype(np.uint32) << (starts & 31).astype(np.uint32)
+    words = jnp.zeros((size + 31) // 32, np.uint32).at[starts >> 5].add(bits, mode="drop")
+    present_runs = xla.select_by_scatter(
+        is_present, Bitset.from_mask(is_present, dtype), counts.size, -1, drops_unflagged=True
+    )
+    ranks = jnp.maximum(Bitset(words, dtype).compute_inclusive_sum(size) - 1, 0)
+    is_covered = jnp.arange(size, dtype=np.uint64) < stops[-1]
+    return jnp.where(is_covered, take(present_runs, ranks), -1)
 
 
 @tracing.jit_implementation(0, 1)
@@ -70,9 +43,10 @@ def decode_rows(
     if values.shape != jnp.broadcast_shapes(values.shape, counts.shape):
         values, _ = jnp.broadcast_arrays(values, counts)
     counts = sharding.broadcast_like(counts, jax.typeof(values).update(dtype=counts.dtype))
-    operation = Expansion(size, tracing.get_default_int())
-    outputs = apply_operation(operation, ExpansionOperands(counts), AxisSpec(counts.ndim - 1))
-    decoded = gather_values(values, outputs.run_indices, fill_value.astype(values.dtype))
+    dispatch.log_algorithm("run_length_decode", "xla/bitset", f"expands {counts.shape[-1]} runs")
+    spec = size, tracing.get_default_int()
+    run_indices = call_deferred(_expand_row, spec, counts, counts.ndim - 1, runs_per_shard=True)
+    decoded = gather_values(values, run_indices, fill_value.astype(values.dtype))
     if error_message is None:
         return decoded
     is_invalid = invalid_values.report_invalid((counts < 0).any(-1, keepdims=True), error_message)

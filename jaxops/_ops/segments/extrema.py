@@ -1,56 +1,26 @@
 """The minimum or maximum per segment, as the minimum of integer keys."""
 
 import dataclasses
-from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
-from jaxops._algorithms.histogram.operation import HistogramOperands, build_problem, run_histogram
-from jaxops._core import dispatch, validation
-from jaxops._core.operation import AxisName, LoweringContext, Operation, OutputTypes
-from jaxops._numerics import floats, radix_keys, sort_keys
-
-
-class ExtremumKeys(NamedTuple):
-    keys: Array
+from jaxops._algorithms.histogram.weight_mappers import WeightMapper
+from jaxops._core import validation
+from jaxops._numerics import floats, sort_keys
 
 
 @dataclasses.dataclass(frozen=True)
-class SegmentExtremum(Operation[HistogramOperands, ExtremumKeys]):
-    """Reduces `weights`. A NaN gets the smallest key, so that it propagates."""
-
-    segment_count: int
+class ExtremumKeys(WeightMapper):
     is_maximum: bool
-    request: dispatch.ImplementationRequest
+    reduction = "min"
 
-    output_class = ExtremumKeys
-
-    def get_output_types(self, operands: HistogramOperands) -> OutputTypes:
-        assert operands.weights is not None
-        dtype = sort_keys.get_key_dtype(operands.weights.dtype)
-        return {"keys": jax.ShapeDtypeStruct((self.segment_count,), dtype)}
-
-    def compute_outputs(
-        self, context: LoweringContext, operands: HistogramOperands
-    ) -> ExtremumKeys:
-        mappers = [IdentityMapper(self.segment_count)]
-        problem = build_problem(mappers, context.axes, operands, self._encode_values)
-        problem = dataclasses.replace(problem, reduction="min")
-        return ExtremumKeys(*run_histogram(problem, target=context.target, request=self.request))
-
-    def reduce_shards(self, outputs: ExtremumKeys, axis_name: AxisName) -> ExtremumKeys:
-        return ExtremumKeys(lax.pmin(outputs.keys, axis_name))
-
-    def _encode_values(self, x: Array) -> Array:
-        dtype = sort_keys.get_key_dtype(x.dtype)
-        keys = self._orient_keys(radix_keys.to_key(x).astype(dtype))
-        if floats.is_float(x.dtype):
-            return jnp.where(radix_keys.is_nan(x), np.iinfo(dtype).min, keys)
-        return keys
+    def map_weights(self, weights: Array, bin_parameters: object) -> Array:
+        """A NaN precedes every other key, so that it propagates."""
+        policy = sort_keys.RADIX_KEYS._replace(nan_order="last" if self.is_maximum else "first")
+        keys = sort_keys.to_key(weights, policy)
+        return self._orient_keys(keys.astype(sort_keys.get_key_dtype(weights.dtype)))
 
     def _orient_keys(self, keys: Array) -> Array:
         """Converts unsigned order to signed order, reversed for a maximum; or converts back."""
@@ -59,7 +29,7 @@ class SegmentExtremum(Operation[HistogramOperands, ExtremumKeys]):
 
     def decode_keys(self, keys: Array, dtype: np.dtype) -> Array:
         """The values of `dtype`. An empty segment gets the identity of the reduction."""
-        values = radix_keys.from_key(sort_keys.to_unsigned(self._orient_keys(keys)), dtype)
+        values = sort_keys.from_key(self._orient_keys(keys), dtype, sort_keys.RADIX_KEYS)
         identity = np.array(_get_value_range(dtype)[not self.is_maximum], dtype)
         return jnp.where(keys == np.iinfo(keys.dtype).max, identity, values)
 

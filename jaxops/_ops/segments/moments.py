@@ -15,8 +15,10 @@ from jaxops._numerics.double_double import wrap_to_int64
 from jaxops._numerics.scaled_float import ScaledFloat
 from jaxops._ops.counting.counts import CountOptions
 from jaxops._ops.segments import deviations
-from jaxops._ops.segments.deviations import Center
+from jaxops._ops.segments.deviations import Center, Deviations, RootMagnitudes
 from jaxops._ops.segments.reductions import Segments
+
+_HEADROOM_BITS = 64  # so that no sum of float64 values overflows
 
 
 class MomentSpec(NamedTuple):
@@ -49,9 +51,10 @@ def _compute_mean(segments: Segments, values: Array, counts: Array) -> Array:
     if not floats.is_float(values.dtype):
         return _compute_integer_mean(segments, values, counts)[0]
     if values.dtype != np.float64:
-        return segments.sum_terms("deviation", values) / counts
-    normal, scaled = jnp.split(segments.sum_terms("split_value", values), 2, -1)
-    sums = subnormal_sums.merge_subnormal_sums(normal, scaled, deviations.HEADROOM_BITS)
+        return segments.reduce_terms(Deviations(), values, Center()) / counts
+    split = subnormal_sums.SplitSubnormals(_HEADROOM_BITS)
+    normal, scaled = jnp.split(segments.reduce_terms(split, values), 2, -1)
+    sums = subnormal_sums.merge_subnormal_sums(normal, scaled, _HEADROOM_BITS)
     divisors = ScaledFloat.from_array(counts.astype(np.float64))
     return ScaledFloat.from_array(*sums).divide(divisors).to_array()
 
@@ -74,15 +77,15 @@ def _find_center(segments: Segments, values: Array, counts: Array) -> Center:
         return _compute_integer_mean(segments, values, counts)[1]
     if values.dtype != np.float64:
         return Center(_compute_mean(segments, values, counts))
-    center = Center(scale=deviations.select_scale(segments.sum_terms("root_magnitude", values)))
-    center = center._replace(mean=segments.sum_terms("deviation", values, center) / counts)
+    center = Center(scale=deviations.select_scale(segments.reduce_terms(RootMagnitudes(), values)))
+    center = center._replace(mean=segments.reduce_terms(Deviations(), values, center) / counts)
     # One more pass recovers the rounding error of the mean, which would bias the variance.
-    return center._replace(residual=segments.sum_terms("deviation", values, center) / counts)
+    return center._replace(residual=segments.reduce_terms(Deviations(), values, center) / counts)
 
 
 def _compute_spread(spec: MomentSpec, segments: Segments, values: Array, counts: Array) -> Moments:
     center, is_variance = _find_center(segments, values, counts), spec.reduction == "var"
-    variance = segments.sum_terms("square", values, center) / counts
+    variance = segments.reduce_terms(Deviations(is_squared=True), values, center) / counts
     result = spread = variance if is_variance else jnp.sqrt(variance)
     if center.scale is not None:
         exponent = -floats.get_exponent(center.scale) * (2 if is_variance else 1)

@@ -1,35 +1,22 @@
 """The passes over segmented data, of which the statistics are composed."""
 
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
-from jaxops._algorithms.histogram.operation import (
-    GatherFromBins,
-    Histogram,
-    HistogramOperands,
-    HistogramOutputs,
-)
-from jaxops._core.operation import AxisSpec, Operation
+from jaxops._algorithms.histogram.operation import GatherFromBins, Histogram, HistogramOutputs
+from jaxops._algorithms.histogram.problem import HistogramOperands
+from jaxops._algorithms.histogram.weight_mappers import WeightMapper
+from jaxops._core.operation import AxisSpec
 from jaxops._core.primitive import apply_operation
-from jaxops._numerics import floats
-from jaxops._ops.counting.counts import (
-    CountArguments,
-    CountOptions,
-    Counts,
-    compute_counts,
-    get_sum_dtype,
-)
-from jaxops._ops.segments.deviations import Center, Term, TermOperands, TermSum
-from jaxops._ops.segments.extrema import SegmentExtremum
-from jaxops._ops.segments.sums import SegmentSum
-
-_ORIGIN = Center()
+from jaxops._numerics import sort_keys
+from jaxops._ops.counting.counts import CountArguments, CountOptions, Counts, compute_counts
+from jaxops._ops.segments.extrema import ExtremumKeys
 
 
 class Segments(NamedTuple):
@@ -42,25 +29,28 @@ class Segments(NamedTuple):
 
     def count_elements(self, where: Array | None = None) -> Array:
         """The size of each segment, of the elements in `where` if that is given."""
-        return self._compute_counts(where).values
+        return self.sum_values(where).values
 
-    def sum_values(self, values: Array) -> Counts:
-        if not floats.is_float(values.dtype):
-            return self._compute_counts(values)
-        operation = self._create_sum(values, get_sum_dtype(values.dtype))
-        return Counts(self._reduce(operation, self._create_operands(values)).sums, None, [])
+    def sum_values(self, values: Array | None) -> Counts:
+        arguments = CountArguments(self.options, values, self.where)
+        mappers = [IdentityMapper(self.segment_count)]
+        return compute_counts(mappers, [self.ids[..., None]], [None], arguments)
 
     def sum_integers(self, values: Array) -> HistogramOutputs:
         """The exact sums, as two int64 words. Needs x64."""
-        mappers, request = (IdentityMapper(self.segment_count),), self._get_options(values).request
-        operation = Histogram(mappers, np.dtype(np.int64), request)
-        return self._reduce(operation, self._create_operands(values))
+        return self._reduce(self._create_histogram(np.int64), self._create_operands(values))
 
-    def sum_terms(self, term: Term, values: Array, center: Center = _ORIGIN) -> Array:
-        """The sums are float64. Needs x64."""
-        operation = TermSum(self.segment_count, term, self._get_options(values).request)
-        center = jax.tree.map(self._expand_results, center)
-        return self._reduce(operation, TermOperands(self._create_operands(values), center)).sums
+    def reduce_terms(
+        self,
+        mapper: WeightMapper,
+        values: Array,
+        parameters: object = None,
+        dtype: DTypeLike = "f8",
+    ) -> Array:
+        """`parameters` is a pytree of earlier results, and `dtype` is that of the terms."""
+        parameters = jax.tree.map(self._expand_results, parameters)
+        operands = self._create_operands(values)._replace(bin_parameters=parameters)
+        return self._reduce(self._create_histogram(dtype, mapper), operands).sums
 
     def average_tangents(self, tangents: Array, counts: Array) -> Array:
         # The reduction across `axis_name` that preserves subnormals has no transpose.
@@ -69,34 +59,18 @@ class Segments(NamedTuple):
         return (sums if axis_name is None else lax.psum(sums, axis_name)) / counts
 
     def find_extrema(self, values: Array, is_maximum: bool) -> Array:
-        operation = SegmentExtremum(
-            self.segment_count, is_maximum, self._get_options(values).request
-        )
-        keys = self._reduce(operation, self._create_operands(values)).keys
-        return operation.decode_keys(keys, values.dtype)
+        mapper, key_dtype = ExtremumKeys(is_maximum), sort_keys.get_key_dtype(values.dtype)
+        return mapper.decode_keys(self.reduce_terms(mapper, values, None, key_dtype), values.dtype)
 
     def gather_results(self, results: Array) -> Array:
         """Each element's entry of `results`, or 0 if it belongs to no segment."""
-        operation = GatherFromBins(self._create_sum(results, results.dtype))
+        operation = GatherFromBins(self._create_histogram(results.dtype))
         operands = self._create_operands(self._expand_results(results))
-        return apply_operation(operation, operands, AxisSpec(self.ids.ndim)).values
+        return apply_operation(operation, operands, AxisSpec(self.ids.ndim))
 
-    def _get_options(self, values: Array | None) -> CountOptions:
-        """A kernel would transpose the features and read the ids for each, so `auto` uses none."""
-        options = self.options
-        features = () if values is None else values.shape[len(options.reduction_axes) :]
-        if options.request.name == "auto" and math.prod(features) != 1:
-            return options._replace(request=options.request._replace(name="xla"))
-        return options
-
-    def _compute_counts(self, weights: Array | None) -> Counts:
-        arguments = CountArguments(self._get_options(weights), weights, self.where)
-        mappers = [IdentityMapper(self.segment_count)]
-        return compute_counts(mappers, [self.ids[..., None]], [None], arguments)
-
-    def _create_sum(self, values: Array, dtype: np.dtype) -> SegmentSum:
-        request = self._get_options(values).request
-        return SegmentSum((IdentityMapper(self.segment_count),), dtype, request)
+    def _create_histogram(self, dtype: DTypeLike, mapper: WeightMapper | None = None) -> Histogram:
+        mappers = (IdentityMapper(self.segment_count),)
+        return Histogram(mappers, np.dtype(dtype), self.options.request, mapper)
 
     def _create_operands(self, weights: Array) -> HistogramOperands:
         masks = () if self.where is None else (self.where,)
@@ -105,12 +79,6 @@ class Segments(NamedTuple):
     def _expand_results(self, results: Array) -> Array:
         return jnp.expand_dims(results, self.options.reduction_axes)
 
-    def _reduce[Operands, Outputs](
-        self, operation: Operation[Operands, Outputs], operands: Operands
-    ) -> Outputs:
-        axes, axis_name = (
-            AxisSpec(self.ids.ndim, self.options.reduction_axes),
-            self.options.axis_name,
-        )
-        outputs = apply_operation(operation, operands, axes)
-        return outputs if axis_name is None else operation.reduce_shards(outputs, axis_name)
+    def _reduce(self, operation: Histogram, operands: HistogramOperands) -> HistogramOutputs:
+        axes = AxisSpec(self.ids.ndim, self.options.reduction_axes)
+        return apply_operation(operation, operands, axes, axis_name=self.options.axis_name)

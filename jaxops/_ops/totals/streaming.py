@@ -1,38 +1,32 @@
 """The jitted implementations of `StreamingHistogram`."""
 
-import functools
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._algorithms.binning import operation as binning
 from jaxops._algorithms.binning.bins import BinArrays, BinSpec, compute_bins
-from jaxops._algorithms.binning.operation import BinOperands, BinOutputs, ComputeBins
-from jaxops._core import invalid_values, tracing
+from jaxops._algorithms.binning.operation import BinOperands, BinOutputs, TableSpec
+from jaxops._algorithms.histogram.bin_mappers import ThresholdMapper
+from jaxops._core import dispatch, invalid_values, sharding, tracing
+from jaxops._core.deferred import call_deferred
 from jaxops._core.operation import AxisName
-from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats
+from jaxops._numerics.double_double import DoubleDouble
 from jaxops._ops.counting.counts import CountArguments, CountOptions, compute_counts
+from jaxops._ops.quantiles import fractions
+from jaxops._ops.totals import quantile
 from jaxops._ops.totals.bins_encoding import BinsKind, DecodedBins, encode_bins
 from jaxops._ops.totals.count_encoding import Totals
-from jaxops._ops.totals.operations import ComputeBinsFromEdgeWords, encode_values
-from jaxops._ops.totals.quantile import (
-    InterpolateQuantiles,
-    QuantileOperands,
-    interpolate_quantiles,
-)
-from pallas_kernels.histogram.problem import InputColumn
 
 _FLOAT32 = np.dtype(np.float32)
 OUTLIER_COUNT = 3  # the totals are [below, *counts, above, nans]
 DIFFERENT_BINS_MESSAGE = (
     "StreamingHistogram.merge: `other` must have the same bins as `self`, got {}. "
     "Make both with the same arguments to `empty`."
-)
-INVALID_Q_MESSAGE = (
-    "StreamingHistogram.quantile: `q` must lie in [0, 1], got {}. Divide percentiles by 100."
 )
 _INVALID_BINS_MESSAGE = (
     "StreamingHistogram.add: `self` must have valid bins, got zeroed or mixed ones. "
@@ -59,16 +53,38 @@ class HistogramLeaves(NamedTuple):
         return cls(words, None, encoded_bins) if spec.has_edges else cls(words, encoded_bins, None)
 
 
-def _apply_bins_operation(
+def _compute_stored_bins(
     spec: BinSpec, data_dtype: np.dtype, edge_dtype: np.dtype, value_words: Array
 ) -> BinOutputs:
-    if value_words.ndim > 2:  # a stack of histograms
-        compute_row = functools.partial(_apply_bins_operation, spec, data_dtype, edge_dtype)
-        return jax.vmap(compute_row)(value_words)
-    parameters = spec.bin_count, data_dtype, edge_dtype, None, spec.lookup
-    if spec.has_edges:
-        return apply_operation(ComputeBinsFromEdgeWords(*parameters), BinOperands(value_words))
-    return apply_operation(ComputeBins(*parameters), BinOperands(None, *value_words))
+    """Leading axes of `value_words` are those of a stack of histograms."""
+    table_spec = TableSpec(spec.bin_count, data_dtype, edge_dtype, None, spec.lookup)
+    compute = _compute_from_edge_words if spec.has_edges else _compute_from_bound_words
+    return call_deferred(compute, table_spec, value_words, value_words.ndim - 2)
+
+
+def _compute_from_edge_words(spec: TableSpec, words: Array) -> BinOutputs:
+    outputs = binning.compute_explicit_bins(spec, *DoubleDouble.from_words(words))
+    return outputs._replace(edges=floats.from_float64(outputs.edges, spec.edge_dtype))
+
+
+def _compute_from_bound_words(spec: TableSpec, words: Array) -> BinOutputs:
+    return binning.compute_table(spec, BinOperands(None, *words))
+
+
+def encode_values(values: Array | np.ndarray) -> Array:
+    """The `DoubleDouble` words of real values. Concrete ones keep their full width."""
+    if tracing.is_concrete(values):
+        return _convert_to_words(None, jax.device_get(values))
+    return _encode_traced_values(cast(Array, values))
+
+
+@tracing.jit_implementation()
+def _encode_traced_values(values: Array) -> Array:
+    return call_deferred(_convert_to_words, None, values, is_piecewise_constant=True)
+
+
+def _convert_to_words(_: None, values: Array) -> Array:
+    return DoubleDouble.from_array(values).to_words()
 
 
 @tracing.jit_implementation()
@@ -80,7 +96,7 @@ def stack_bounds(low: Array, high: Array) -> Array:
 @tracing.jit_implementation(0, 1)
 def encode_unvalidated_bins(spec: BinSpec, kind: BinsKind, value_words: Array) -> Array:
     """Invalid bins are encoded as zeros, which flags the histogram even after `reset`."""
-    _, edges, is_invalid, *_ = _apply_bins_operation(spec, _FLOAT32, _FLOAT32, value_words)
+    _, edges, is_invalid, *_ = _compute_stored_bins(spec, _FLOAT32, _FLOAT32, value_words)
     if not spec.has_edges:
         is_invalid |= (value_words[..., 0, :] == value_words[..., 1, :]).all(-1)
     if spec.error_message is not None:
@@ -106,7 +122,7 @@ def select_words(start: int, stop: int | None, leaves: HistogramLeaves) -> Array
 def compute_edges(leaves: HistogramLeaves) -> Array:
     bins, spec = decode_bins(leaves.encoded_bins), leaves.spec
     dtype = tracing.get_default_float()
-    edges = _apply_bins_operation(spec, dtype, dtype, bins.get_value_words(spec)).edges
+    edges = _compute_stored_bins(spec, dtype, dtype, bins.get_value_words(spec)).edges
     return invalid_values.fill_invalid(bins.is_invalid[..., np.newaxis], edges)
 
 
@@ -116,7 +132,7 @@ def add_values(
 ) -> HistogramLeaves:
     spec, data = leaves.spec.add_lookup(x.size), x[..., np.newaxis]
     digits, table = _compute_table(spec, x.dtype, leaves.encoded_bins)
-    mapper = spec.create_mapper(counts_outliers=True)
+    mapper = ThresholdMapper(spec, counts_outliers=True)
     counts = compute_counts([mapper], [data], [table], CountArguments(options, None, where)).values
     words = _add_counts(options.axis_name, leaves.words, counts, digits)
     return HistogramLeaves.from_encodings(spec, words, digits)
@@ -127,13 +143,13 @@ def add_values(
 def _compute_table(spec: BinSpec, data_dtype: np.dtype, encoded_bins: Array) -> tuple[Array, Array]:
     bins = DecodedBins.from_sum(encoded_bins)
     if spec.has_edges:
-        table = _apply_bins_operation(spec, data_dtype, _FLOAT32, bins.get_value_words(spec)).table
+        table = _compute_stored_bins(spec, data_dtype, _FLOAT32, bins.get_value_words(spec)).table
         return bins.digits, table
     if floats.is_float(data_dtype) and data_dtype != np.float64:
         spec, arrays = spec._replace(has_edges=True), BinArrays(bins.get_float32_edges())
     else:
         arrays = BinArrays(None, *bins.get_value_words(spec))
-    return bins.digits, compute_bins(spec, arrays, InputColumn(jnp.zeros((0, 1), data_dtype))).table
+    return bins.digits, compute_bins(spec, arrays, jnp.zeros((0, 1), data_dtype)).table
 
 
 @tracing.jit_implementation(0)
@@ -160,6 +176,7 @@ def compare_bins(spec: BinSpec, encoded_bins: Array, other_encoded_bins: Array) 
 def merge_histograms(
     a: HistogramLeaves, b: HistogramLeaves, are_different: Array
 ) -> HistogramLeaves:
+    dispatch.log_algorithm("StreamingHistogram.merge", "xla/digits", "adds the totals")
     message = DIFFERENT_BINS_MESSAGE.format("different traced bounds or edges")
     is_invalid = invalid_values.report_invalid(are_different, message)
     is_invalid |= decode_bins(b.encoded_bins).is_invalid
@@ -170,23 +187,21 @@ def merge_histograms(
 
 @tracing.jit_implementation(0, 1)
 def estimate_quantiles(
-    q_epsilon: float,
-    dtype: np.dtype,
-    leaves: HistogramLeaves,
-    q_words: Array,
-    traced_q: Array | None,
+    q_epsilon: float, dtype: np.dtype, leaves: HistogramLeaves, q: Array
 ) -> Array:
-    """`traced_q` is the value that `q_words` encodes, if that may have a derivative."""
+    """`q` is from `encode_q`."""
+    op = "StreamingHistogram.quantile"
+    dispatch.log_algorithm(op, "xla/search", f"interpolates in {leaves.spec.bin_count} bins")
     bins, totals = decode_bins(leaves.encoded_bins), Totals.from_words(leaves.words[:-1])
-    operands = QuantileOperands(
+    operands = quantile.QuantileOperands(
         totals,
         bins.get_value_words(leaves.spec),
         bins.kind == BinsKind.LOGARITHMIC,
-        q_words.reshape(-1, q_words.shape[-1]),
+        sharding.replicate_axes(q).reshape(-1, q.shape[-1]),
     )
-    operation = InterpolateQuantiles(leaves.spec.has_edges, q_epsilon, dtype)
-    values, is_invalid_q = interpolate_quantiles(operation, operands, traced_q)
-    message = INVALID_Q_MESSAGE.format("a traced value outside it")
+    spec = quantile.EstimateSpec(leaves.spec.has_edges, q_epsilon, dtype)
+    values, is_invalid_q = quantile.interpolate_quantiles(spec, operands)
+    message = fractions.INVALID_Q_MESSAGE.format(op, "a traced value outside it")
     is_invalid = invalid_values.report_invalid(is_invalid_q, message)
     is_invalid |= bins.is_invalid | totals.is_flagged.any()
-    return invalid_values.fill_invalid(is_invalid, values).reshape(q_words.shape[:-1])
+    return invalid_values.fill_invalid(is_invalid, values).reshape(q.shape[:-1])

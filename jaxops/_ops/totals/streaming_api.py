@@ -17,12 +17,12 @@ from jaxops._core.operation import AxisName
 from jaxops._core.validation import RangeError
 from jaxops._ops.counting.arguments import pad_count_arguments, validate_count_arguments
 from jaxops._ops.histograms.arguments import validate_bins
+from jaxops._ops.quantiles import fractions
 from jaxops._ops.totals import bins_encoding, streaming, streaming_state, total_leaves
 from jaxops._ops.totals.bins_encoding import BinsKind
 from jaxops._ops.totals.flax_registration import FlaxSerializable
 from jaxops._ops.totals.logarithmic_edges import compute_logarithmic_edges
-from jaxops._ops.totals.operations import encode_values
-from jaxops._ops.totals.streaming import OUTLIER_COUNT, HistogramLeaves
+from jaxops._ops.totals.streaming import OUTLIER_COUNT, HistogramLeaves, encode_values
 from jaxops._ops.totals.tally_api import Tally
 from jaxops._ops.totals.total_leaves import StateDict
 
@@ -153,16 +153,11 @@ class StreamingHistogram(FlaxSerializable):
         """
         op = "StreamingHistogram.quantile"
         leaves = self._get_unstacked_leaves(op)
-        q = validation.validate_array_like(op, "q", q, _REAL)
-        if tracing.is_concrete(q):
-            values = jax.device_get(q)
-            if (outliers := values[~((values >= 0) & (values <= 1))]).size:
-                raise ValueError(streaming.INVALID_Q_MESSAGE.format(outliers[0]))
-        is_float = validation.get_kind(q.dtype) == "float"
-        q_epsilon, q_words = float(jnp.finfo(q.dtype).eps) if is_float else 0.0, encode_values(q)
-        dtype, traced_q = _select_quantile_dtype(leaves), None if tracing.is_concrete(q) else q
+        q = fractions.validate_q(op, q)
+        q_epsilon = float(jnp.finfo(q.dtype).eps) if validation.get_kind(q.dtype) == "float" else 0
+        dtype, q = _select_quantile_dtype(leaves), fractions.encode_q(op, q)
         with tracing.name_scope(name), tracing.allow_parameter_transfers(leaves.words):
-            return streaming.estimate_quantiles(q_epsilon, dtype, leaves, q_words, traced_q)
+            return streaming.estimate_quantiles(q_epsilon, dtype, leaves, q)
 
     @property
     def counts(self) -> Tally:
@@ -195,19 +190,6 @@ class StreamingHistogram(FlaxSerializable):
         edges = bins_encoding.convert_to_given_dtype(bins, leaves.spec, tracing.get_default_int())
         with _use_float64_if_concrete(), tracing.allow_parameter_transfers():
             return jnp.asarray(edges)
-
-    @property
-    def given_edges(self) -> Array | None:
-        """`edges`, or None if the bins were given by a count."""
-        return None if self.encoded_edges is None else self.edges
-
-    @property
-    def bounds(self) -> Array | None:
-        """`min` and `max`, each as the four uint32 words of two float64s; None for given edges."""
-        leaves = self._get_leaves("StreamingHistogram.bounds")
-        if leaves.spec.has_edges:
-            return None
-        return streaming.decode_bins(leaves.encoded_bins).get_value_words(leaves.spec)
 
     def to_numpy(self) -> tuple[np.ndarray, np.ndarray]:
         """The int64 counts and the edges. Raises `ValueError` if the totals are flagged."""

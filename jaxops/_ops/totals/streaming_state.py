@@ -9,8 +9,7 @@ from jaxops._core import validation
 from jaxops._numerics import double_double
 from jaxops._ops.totals import streaming, total_leaves
 from jaxops._ops.totals.bins_encoding import BinsKind, get_encoding_size
-from jaxops._ops.totals.operations import encode_values
-from jaxops._ops.totals.streaming import HistogramLeaves
+from jaxops._ops.totals.streaming import HistogramLeaves, encode_values
 from jaxops._ops.totals.total_leaves import StateDict
 
 _OP = "StreamingHistogram.from_state_dict"

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core import invalid_values, tracing
+from jaxops._core import dispatch, invalid_values, tracing
 from jaxops._core.operation import AxisName
 from jaxops._ops.totals.count_encoding import FLAG, Totals
 
@@ -20,6 +20,7 @@ def decode_totals(words: Array) -> Totals:
 
 @tracing.jit_implementation(0)
 def add_counts(axis_name: AxisName, words: Array, counts: Array) -> Array:
+    dispatch.log_algorithm("Tally.add", "xla/digits", f"adds {counts.size} counts")
     message = NEGATIVE_COUNT_MESSAGE.format("a traced value below 0")
     totals = Totals.from_counts(counts).flag(invalid_values.report_invalid(counts < 0, message))
     if axis_name is not None:
@@ -29,6 +30,7 @@ def add_counts(axis_name: AxisName, words: Array, counts: Array) -> Array:
 
 @tracing.jit_implementation()
 def merge_words(words: Array, other_words: Array) -> Array:
+    dispatch.log_algorithm("Tally.merge", "xla/digits", "adds the totals")
     return Totals.from_words(words).add(Totals.from_words(other_words)).to_words()
 
 

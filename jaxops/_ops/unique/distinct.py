@@ -8,21 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._algorithms.compaction.operation import (
-    Compaction,
-    CompactionOperands,
-    compact_rows,
-    gather_values,
-)
+from jaxops._algorithms.compaction.operation import Compaction, CompactionOperands, compact_rows
 from jaxops._algorithms.compaction.predicates import IsNonzero
-from jaxops._core import sharding, tracing, validation
-from jaxops._core.dispatch import ImplementationRequest
+from jaxops._core import dispatch, sharding, tracing, validation
+from jaxops._core.dispatch import Algorithm, ImplementationRequest
 from jaxops._core.primitive import apply_operation
+from jaxops._numerics.indexing import gather_values
+from jaxops._numerics.sizes import is_static
 from jaxops._ops.counting.counts import CountOptions
 from jaxops._ops.segments.reductions import Segments
 from jaxops._ops.unique import words
 from jaxops._ops.unique.operation import UniqueBySorting, UniqueOperands, UniqueOutputs
-from pallas_kernels.sizes import is_static
 
 _MAX_KEYS_PER_ELEMENT = 2  # beyond this, sorting is faster than counting
 _MAX_KEY_COUNT_FOR_SYMBOLIC_SIZE = 1 << 16
@@ -98,8 +94,13 @@ def _move_slices_last(spec: UniqueSpec, x: Array) -> Array:
 def find_unique(
     spec: UniqueSpec, x: Array, where: Array | None, fill_value: Array
 ) -> UniqueOutputs:
-    find = _find_by_counting if _should_count(spec, x) else _find_by_sorting
-    outputs, fill_value = find(spec, x, where), fill_value.astype(x.dtype)[..., None]
+    outputs = dispatch.run_first_applicable(
+        spec.request.op,
+        f"finds up to {spec.size} values",
+        Algorithm("counting", lambda: _find_by_counting(spec, x, where), _should_count(spec, x)),
+        Algorithm("sorting", lambda: _find_by_sorting(spec, x, where)),
+    )
+    fill_value = fill_value.astype(x.dtype)[..., None]
     if outputs.values is None:
         values = gather_values(_move_slices_last(spec, x), outputs.indices, fill_value)
     else:

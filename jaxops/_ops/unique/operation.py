@@ -1,19 +1,20 @@
 """The operation that finds distinct slices by sorting them and encoding the runs."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._algorithms.compaction.operation import Compaction, CompactionOperands, gather_values
+from jaxops._algorithms.compaction.operation import Compaction, CompactionOperands
 from jaxops._algorithms.compaction.predicates import IsNonzero, IsRunStart, Predicate
 from jaxops._algorithms.sort import columns
 from jaxops._core.dispatch import ImplementationRequest
-from jaxops._core.operation import LoweringContext, Operation, OutputTypes
-from jaxops._numerics.indexing import scatter_permutation
+from jaxops._core.operation import LoweringContext, Operation
+from jaxops._core.primitive import apply_operation
+from jaxops._numerics.indexing import gather_values, scatter_permutation
 from jaxops._ops.unique.words import compute_words, decode_keys
 
 
@@ -39,61 +40,53 @@ class UniqueBySorting(Operation[UniqueOperands, UniqueOutputs]):
     index_dtype: np.dtype
     request: ImplementationRequest
 
-    output_class = UniqueOutputs
     is_piecewise_constant = True
 
-    def get_output_types(self, operands: UniqueOperands) -> OutputTypes:
-        x, per_value = operands.x, jax.ShapeDtypeStruct((self.size,), self.index_dtype)
-        types = {
-            "values": jax.ShapeDtypeStruct((self.size,), x.dtype),
-            "indices": per_value,
-            "inverse": jax.ShapeDtypeStruct(x.shape[-1:], self.index_dtype),
-            "counts": per_value,
-            "unique_count": jax.ShapeDtypeStruct((), self.index_dtype),
-        }
-        if x.shape[-2] != 1 or jnp.issubdtype(x.dtype, jnp.inexact):
-            del types["values"]
-        return types
+    def get_output_types(self, operands: UniqueOperands) -> tuple[Any, ...]:
+        x, shapes = operands.x, [(self.size,), operands.x.shape[-1:], (self.size,), ()]
+        has_values = x.shape[-2] == 1 and not jnp.issubdtype(x.dtype, jnp.inexact)
+        return UniqueOutputs._make(
+            [jax.ShapeDtypeStruct((self.size,), x.dtype) if has_values else None]
+            + [jax.ShapeDtypeStruct(shape, self.index_dtype) for shape in shapes]
+        )
 
     def compute_outputs(self, context: LoweringContext, operands: UniqueOperands) -> UniqueOutputs:
-        types, length = self.get_output_types(operands), operands.x.shape[-1]
-        batch_shape = context.axes.get_shape(operands)
-        if 0 in (*batch_shape, length):
-            empty = {
-                name: jnp.full(batch_shape + x.shape, -(name == "indices"), x.dtype)
-                for name, x in types.items()
-            }
-            return UniqueOutputs._make(map(empty.get, UniqueOutputs._fields))
+        types, batch_shape = context.output_types, context.batch_shape
+        if 0 in (*batch_shape, operands.x.shape[-1]):
+            zeros = context.unflatten_rows({})
+            return zeros._replace(indices=jax.tree.map(jnp.invert, zeros.indices))
         words, is_kept = compute_words(*operands, self.upper_range)
-        order, words = columns.sort_columns(words, context.target)
+        order, words = columns.sort_columns(self.request.op, words, context.target)
 
         predicate: Predicate = IsRunStart()
-        values = words[..., -1, :] if "values" in types else None
+        values = words[..., -1, :] if types.values is not None else None
         if words.shape[-2] == 1:
             run_keys, values = words[..., 0, :], None
         else:
             predicate, run_keys = IsNonzero(), columns.find_run_starts(words)
         fill_value = jnp.zeros(batch_shape, (run_keys if values is None else values).dtype)
-        requested_outputs = {*context.requested_outputs, "flag_count"} - {"unique_count"}
-        runs = Compaction(predicate, self.size, -1, self.index_dtype, self.request).compute_outputs(
-            context._replace(requested_outputs=tuple(sorted(requested_outputs))),
+        runs = apply_operation(
+            Compaction(predicate, self.size, -1, self.index_dtype, self.request),
             CompactionOperands(run_keys, None, fill_value, values),
+            context.axes,
+            target=context.target,
+            unused_outputs=[name for name, x in types._asdict().items() if x is None],
         )
 
         # The columns that are not kept form the last run.
         unique_count = runs.flag_count if is_kept is None else runs.flag_count - ~is_kept.all(-1)
         is_value = is_kept is None or jnp.arange(self.size) < unique_count[..., None]
         indices = inverse = counts = values = None
-        if "values" in requested_outputs:
+        if types.values is not None:
             values = decode_keys(runs.values, operands.x.dtype, self.upper_range)
-        if "indices" in requested_outputs:
+        if types.indices is not None:
             indices = gather_values(order, jnp.where(is_value, runs.indices, -1), jnp.int32(-1))
             indices = indices.astype(self.index_dtype)
-        if "inverse" in requested_outputs:
+        if types.inverse is not None:
             inverse = context.axes.map_rows(
                 lambda row: scatter_permutation(*row), (runs.inverse, order)
             )
             inverse = inverse if is_kept is None else jnp.where(is_kept, inverse, -1)
-        if "counts" in requested_outputs:
+        if types.counts is not None:
             counts = jnp.where(is_value, runs.counts, 0)
         return UniqueOutputs._make((values, indices, inverse, counts, unique_count))

@@ -5,34 +5,30 @@ import numpy as np
 from jax import Array
 
 from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
-from jaxops._numerics import floats, radix_keys, sort_keys
+from jaxops._numerics import floats, sort_keys
+
+_KEYS = sort_keys.KeyPolicy(nan_order="last", is_compact=True)
 
 
 def get_key_count(dtype: np.dtype, upper_range: int | None) -> int:
     """The keys of real values lie in `[0, key_count)`. Ids out of range get `key_count` itself."""
     if upper_range is not None:
         return upper_range
-    return 2 ** radix_keys.get_key_bits(dtype) - floats.is_float(dtype)
+    return 2 ** sort_keys.get_key_bits(dtype) - floats.is_float(dtype)
 
 
 def compute_keys(x: Array, upper_range: int | None) -> Array:
     """For real `x`. The keys are uint32 or uint64."""
     if upper_range is not None:
         return sort_keys.to_unsigned(IdentityMapper(upper_range).clamp_ids(x))
-    keys = radix_keys.to_key(x)
-    if not floats.is_float(x.dtype):
-        return keys
-    key_count = keys.dtype.type(get_key_count(x.dtype, None))
-    negative_zero_key = key_count // 2
-    keys += (keys == negative_zero_key).astype(keys.dtype)
-    return jnp.where(radix_keys.is_nan(x), key_count - 1, keys)
+    return sort_keys.to_key(x, _KEYS)
 
 
 def decode_keys(keys: Array, dtype: np.dtype, upper_range: int | None) -> Array:
     """The integers or bools that have these keys."""
     if upper_range is not None:
         return keys.astype(dtype)
-    return radix_keys.from_key(keys.astype(radix_keys.get_key_dtype(dtype)), dtype)
+    return sort_keys.from_key(keys, dtype, _KEYS)
 
 
 def _select_word_dtype(max_key: int) -> np.dtype:
