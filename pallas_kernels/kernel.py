@@ -16,9 +16,13 @@ class Kernel[Problem, Result](abc.ABC):
     name: ClassVar[str]  # the value of `implementation=` that selects it
     requires_gpu: ClassVar[bool] = True  # False for an interpreter, which `auto` never selects
 
-    @abc.abstractmethod
     def get_unavailable_reason(self, gpu: GpuSpec) -> str | None:
         """Why the kernel cannot run on `gpu` with the installed JAX."""
+        if gpu.compute_capability < (8, 0):  # the first with `redux.sync` and merged shared atomics
+            return "it needs compute capability 8.0 or later, not {}.{}".format(
+                *gpu.compute_capability
+            )
+        return None
 
     @abc.abstractmethod
     def get_unsupported_reason(self, problem: Problem, gpu: GpuSpec) -> str | None:

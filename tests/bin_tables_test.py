@@ -10,6 +10,7 @@ from absl.testing import absltest, parameterized
 import jaxops
 from jaxops._algorithms.binning import constants
 from jaxops._algorithms.binning.bins import compute_bins
+from jaxops._algorithms.binning.min_max import Column
 from jaxops._algorithms.binning.table import TableHeader
 from jaxops._ops.histograms.arguments import validate_bins
 
@@ -102,7 +103,7 @@ class ConstantTableTest(support.TestCase):
     @support.parameterize_dtypes([np.dtype(t) for t in ("f4", "f8", "i2", "u4", "i8")])
     def test_numpy_and_xla_compute_the_same_thresholds_and_edges(self, dtype):
         compute = jax.jit(
-            lambda spec, arrays: compute_bins(spec, arrays, jnp.zeros((0, 1), dtype)),
+            lambda spec, arrays: compute_bins(spec, arrays, Column(jnp.zeros((0, 1), dtype))),
             static_argnums=0,
         )
         bounds = [(0, 255), (-1.5, 7.25), (3, 3), (-(2**62) - 1, 2**70 + 1), (1e-320, 3e-40)]

@@ -50,13 +50,6 @@ def get_placement(ctx: mlir.LoweringRuleContext) -> Placement:
     return Placement(device, is_unpartitioned, is_supported)
 
 
-def get_array_types(
-    ctx: mlir.LoweringRuleContext,
-) -> tuple[Sequence[jax.core.ShapedArray], Sequence[jax.core.ShapedArray]]:
-    """The types of the operands and of the outputs."""
-    return ctx.avals_in, ctx.avals_out
-
-
 def require_devices_when_lowering(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 

@@ -8,22 +8,16 @@ from typing import NamedTuple
 import jax
 
 from jaxops._core.operation import Target
+from jaxops._core.validation import validate_choice
 from pallas_kernels.gpu_spec import H100
 from pallas_kernels.kernel import Kernel
 
 IMPLEMENTATION_NAMES = ("auto", "xla", "triton", "triton-interpret", "mosaic")
 _logger = logging.getLogger("jaxops")
-
-
-def _validate_implementation_name(source: str, name: str) -> str:
-    if name not in IMPLEMENTATION_NAMES:
-        choices = ", ".join(IMPLEMENTATION_NAMES)
-        raise ValueError(f"{source} is unknown, got {name!r}. Use one of {choices}.")
-    return name
-
-
-DEFAULT_IMPLEMENTATION = _validate_implementation_name(
-    "jaxops: JAXOPS_IMPLEMENTATION", os.environ.get("JAXOPS_IMPLEMENTATION") or "auto"
+DEFAULT_IMPLEMENTATION = validate_choice(
+    "jaxops: JAXOPS_IMPLEMENTATION",
+    os.environ.get("JAXOPS_IMPLEMENTATION") or "auto",
+    IMPLEMENTATION_NAMES,
 )
 
 
@@ -40,7 +34,7 @@ def create_request(op: str, implementation: str | Kernel | None) -> Implementati
         return ImplementationRequest(op, DEFAULT_IMPLEMENTATION, False)
     if not isinstance(implementation, str) and isinstance(implementation, Kernel):
         return ImplementationRequest(op, implementation.name, True, implementation)
-    name = _validate_implementation_name(f"{op}: `implementation`", implementation)
+    name = validate_choice(f"{op}: `implementation`", implementation, IMPLEMENTATION_NAMES)
     return ImplementationRequest(op, name, True)
 
 

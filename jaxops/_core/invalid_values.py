@@ -57,6 +57,14 @@ def get_fill_value(dtype: DTypeLike) -> np.ndarray:
     return np.array(_SIGNED_FILLS.get(info.bits, info.min) if info.min else info.max, dtype)
 
 
+def report_and_fill[T](is_invalid: Array, error_message: str | None, outputs: T) -> T:
+    """Fills a pytree where `is_invalid`. Without `error_message`, the input was validated."""
+    if error_message is None:
+        return outputs
+    is_invalid = report_invalid(is_invalid, error_message)
+    return jax.tree.map(lambda x: fill_invalid(is_invalid, x), outputs)
+
+
 def fill_invalid(is_invalid: Array, x: Array) -> Array:
     with jax.enable_x64(True):  # `x` may have 64 bits although x64 is off
         return jnp.where(is_invalid, get_fill_value(x.dtype), x)

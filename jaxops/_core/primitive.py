@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -187,7 +187,7 @@ def _lower_call(
     platform: str, ctx: mlir.LoweringRuleContext, *values: ir.Value, call: _Call
 ) -> Sequence[ir.Value]:
     placement = compat.get_placement(ctx)
-    input_types, output_types = compat.get_array_types(ctx)
+    input_types, output_types = cast(Any, (ctx.avals_in, ctx.avals_out))
     target = call.target or Target(
         platform,
         GpuSpec.from_device(placement.device) if platform == "cuda" else None,

@@ -96,6 +96,11 @@ def broadcast_like(x: Array, array_type: ShapedArray) -> Array:
     return jnp.broadcast_to(x.astype(array_type.dtype), array_type.shape, out_sharding=sharding)
 
 
+def reshape_like(x: Array, like: Array) -> Array:
+    """`x` with the shape and sharding of `like`."""
+    return broadcast_like(x.reshape(like.shape), jax.typeof(like).update(dtype=x.dtype))
+
+
 def replicate_axes(x: Array, axes: Sequence[int] | None = None) -> Array:
     """`x` with no explicit mesh axis along `axes`; by default, along any axis."""
     axes = range(x.ndim) if axes is None else axes

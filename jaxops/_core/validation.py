@@ -31,7 +31,7 @@ _CATEGORIES = dict(
     zip(ANY_KIND, (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating), strict=True)
 )
 ID_KINDS: tuple[Kind, ...] = ("integer", "bool")
-_ENABLE_X64 = "set JAX_ENABLE_X64=1"
+NUMBER_KINDS: tuple[Kind, ...] = ("integer", "float")
 
 type Axes = int | Sequence[int] | None
 
@@ -175,13 +175,6 @@ def validate_slice_mask(
     return mask
 
 
-def get_slice_layout(shape: tuple[int, ...], axis: int | None) -> tuple[int, tuple[int, ...]]:
-    """The number of slices along `axis`, and the shape of one. For None, a slice is an element."""
-    if axis is None:
-        return math.prod(shape), ()
-    return shape[axis], shape[:axis] + shape[axis + 1 :]
-
-
 def _check_static(op: str, name: str, value: object) -> None:
     if not is_concrete(value):
         raise TypeError(
@@ -193,6 +186,13 @@ def _check_static(op: str, name: str, value: object) -> None:
 def validate_static_bool(op: str, name: str, value: object) -> bool:
     _check_static(op, name, value)
     return bool(value)
+
+
+def validate_choice(label: str, value: str, choices: Sequence[str]) -> str:
+    """`label` names the op and the argument."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{label} is unknown, got {value!r}. Use one of {', '.join(choices)}.")
+    return value
 
 
 def validate_static_int(op: str, name: str, value: Any) -> int:
@@ -259,7 +259,7 @@ def validate_dtype(op: str, value: Any, kinds: Sequence[Kind]) -> np.dtype:
 def check_count_fits_dtype(op: str, name: str, element_count: int, dtype: np.dtype) -> None:
     """Refuses inputs whose counts or indices could overflow `dtype`."""
     if is_static(element_count) and element_count > get_integer_range(dtype)[1]:
-        remedy = _ENABLE_X64 if dtype == get_default_int() else "pass a wider `dtype`"
+        remedy = "set JAX_ENABLE_X64=1" if dtype == get_default_int() else "pass a wider `dtype`"
         raise ValueError(
             f"{op}: `{name}` has {element_count} elements to count, more than {dtype} holds. "
             f"Split the input, or {remedy}."

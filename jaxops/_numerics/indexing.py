@@ -15,30 +15,14 @@ from jaxops._numerics.sizes import is_static
 def take(table: Array, index: Array) -> Array:
     """`table[..., index]` elementwise: the table's leading axes broadcast against `index`.
 
-    XLA clamps an index that is out of bounds.
+    XLA clamps an index that is out of bounds. Along trailing axes on which only the table varies,
+    it copies whole rows.
     """
-    batch_axes = [axis for axis, size in enumerate(table.shape[:-1]) if size != 1]
-    index = jnp.broadcast_to(index, jnp.broadcast_shapes(index.shape, table.shape[:-1]))
-    numbers = lax.GatherDimensionNumbers(
-        offset_dims=(),
-        collapsed_slice_dims=(len(batch_axes),),
-        start_index_map=(len(batch_axes),),
-        operand_batching_dims=tuple(range(len(batch_axes))),
-        start_indices_batching_dims=tuple(a + index.ndim - table.ndim + 1 for a in batch_axes),
-    )
-    table = table.reshape(*(table.shape[axis] for axis in batch_axes), table.shape[-1])
-    return lax.gather(table, index[..., None], numbers, (1,) * table.ndim, mode="promise_in_bounds")
-
-
-def take_rows(table: Array, index: Array) -> Array:
-    """As `take`, for a `table` of one more axis than `index`.
-
-    It copies whole rows along the trailing axes on which `index` has size 1.
-    """
-    rank = index.ndim
-    outer_rank = max((axis + 1 for axis in range(rank) if index.shape[axis] != 1), default=0)
-    if outer_rank == rank:
-        return take(table, index)
+    rank = max(index.ndim, table.ndim - 1)
+    table, index = lax.broadcast_to_rank(table, rank + 1), lax.broadcast_to_rank(index, rank)
+    outer_rank = rank
+    while outer_rank and index.shape[outer_rank - 1] == 1 and table.shape[outer_rank - 1] != 1:
+        outer_rank -= 1
     rows = jnp.moveaxis(table, -1, outer_rank)
     index = index.reshape(index.shape[:outer_rank])
     batch_axes = [axis for axis in range(outer_rank) if rows.shape[axis] != 1]

@@ -85,14 +85,11 @@ class _Chunk:
         self.length = plan.tiles_per_block * plan.tile_size
         self.start = (self.block - self.row * plan.blocks_per_row) * self.length
         self.stop = self.start + lax.min(problem.row_length - self.start, np.int32(self.length))
+        self.for_range_in_block = functools.partial(thread.for_range_in_block, plan.thread_count)
         self._row_start = self.row.astype(np.int64) * problem.row_length
 
     def get_flat_index(self, index: Array) -> Array:
         return self._row_start + index.astype(np.int64)
-
-    def for_range_in_block(self, stop: ArrayLike, body: Callable[[Array], None]) -> None:
-        """Distributes `range(stop)` over the block's threads."""
-        thread.for_range(self.thread, stop, self.plan.thread_count, body)
 
     def read_keys(
         self,

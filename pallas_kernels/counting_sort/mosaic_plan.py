@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import ShapeDtypeStruct
 
@@ -72,8 +71,7 @@ def plan_launch(
         warp_count //= 2
     while warp_count >= _MIN_WARP_COUNT:
         plan = _plan_tiles(problem, config, gpu, warp_count)
-        scratch = jax.tree.leaves(plan.get_scratch_types(problem.group_count))
-        scratch_bytes = support.get_scratch_bytes(x.size * x.dtype.itemsize for x in scratch)
+        scratch_bytes = support.get_scratch_bytes(plan.get_scratch_types(problem.group_count))
         if scratch_bytes <= support.get_max_scratch_bytes(gpu):
             return plan
         warp_count //= 2

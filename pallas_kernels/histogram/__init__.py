@@ -6,6 +6,7 @@ import jax
 from jax import Array
 
 from pallas_kernels import _compat
+from pallas_kernels.dtypes import get_unsupported_dtype_reason
 from pallas_kernels.gpu_spec import GpuSpec
 from pallas_kernels.histogram import mosaic_plan
 from pallas_kernels.histogram.config import MosaicConfig, TritonConfig
@@ -21,11 +22,7 @@ class MosaicKernel(BaseMosaicKernel[HistogramProblem, Array]):
     config: MosaicConfig = dataclasses.field(default_factory=MosaicConfig)
 
     def get_unsupported_reason(self, problem: HistogramProblem, gpu: GpuSpec) -> str | None:
-        if problem.bin_count > (limit := mosaic_plan.MAX_TAGGED_BIN_COUNT):
-            return f"it takes at most {limit} bins, not {problem.bin_count}"
-        if problem.row_count >= 2**31:
-            return f"it takes fewer than 2**31 rows, not {problem.row_count}"
-        return problem.get_unsupported_dtype_reason()
+        return _get_limit_reason(problem, mosaic_plan.MAX_TAGGED_BIN_COUNT)
 
     def get_slowdown_reason(self, problem: HistogramProblem, gpu: GpuSpec) -> str | None:
         if problem.has_features:
@@ -50,24 +47,17 @@ class TritonKernel(Kernel[HistogramProblem, Array]):
     def get_unavailable_reason(self, gpu: GpuSpec) -> str | None:
         if not _compat.HAS_TRITON:
             return f"JAX 0.12.2 removed Pallas Triton, and this is JAX {jax.__version__}"
-        if gpu.compute_capability < (8, 0):
-            capability = "{}.{}".format(*gpu.compute_capability)
-            return f"it needs compute capability 8.0 or later, not {capability}"
-        return None
+        return super().get_unavailable_reason(gpu)
 
     def get_unsupported_reason(self, problem: HistogramProblem, gpu: GpuSpec) -> str | None:
         if problem.reduction != "sum":
             return "it computes only sums"
         config = self.config
         limit = config.max_weighted_bin_count if problem.is_weighted else config.max_bin_count
-        if problem.bin_count > limit:
-            return f"it takes at most {limit} bins here, not {problem.bin_count}"
-        if problem.row_count >= 2**31:
-            return f"it takes fewer than 2**31 rows, not {problem.row_count}"
         # Pallas moves to 64-bit offsets only past 2**32 bytes, but its 32-bit ones are signed.
         if any(x.size > 2**31 and x.size * x.dtype.itemsize <= 2**32 for x in problem.arrays):
             return "Pallas Triton cannot index between 2**31 and 2**32 one-byte elements"
-        return problem.get_unsupported_dtype_reason()
+        return _get_limit_reason(problem, limit)
 
     def get_slowdown_reason(self, problem: HistogramProblem, gpu: GpuSpec) -> str | None:
         config = self.config
@@ -89,6 +79,14 @@ class TritonKernel(Kernel[HistogramProblem, Array]):
 class InterpretedTritonKernel(TritonKernel):
     name = "triton-interpret"
     requires_gpu = False
+
+
+def _get_limit_reason(problem: HistogramProblem, max_bin_count: int) -> str | None:
+    if problem.bin_count > max_bin_count:
+        return f"it takes at most {max_bin_count} bins here, not {problem.bin_count}"
+    if problem.row_count >= 2**31:
+        return f"it takes fewer than 2**31 rows, not {problem.row_count}"
+    return get_unsupported_dtype_reason(*(array.dtype for array, _ in problem.columns))
 
 
 def _get_small_input_reason(

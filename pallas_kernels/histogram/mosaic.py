@@ -112,10 +112,8 @@ def _run_block(
         elements: Sequence[Element], use_fast_path: bool, run: PendingRun | None
     ) -> PendingRun | None:
         # Mapping first lets the table reads overlap: none may move across an atomic.
-        for accumulator_index, weight in [
-            map_element(element, use_fast_path) for element in elements
-        ]:
-            run = accumulators.add(run, accumulator_index, weight)
+        for update in [map_element(element, use_fast_path) for element in elements]:
+            run = accumulators.add(run, *update)
         return run
 
     if plan.hot_bins:
@@ -167,10 +165,9 @@ def _bind_tables(
                 is_in_global_memory=True,
             )
         table_smem = tables_smem[table_index]
-        thread.for_range(
-            thread.get_thread_index(),
-            table_smem.size,
+        thread.for_range_in_block(
             plan.thread_count,
+            table_smem.size,
             lambda i: memory.store(table_smem, i, load_global(i)),
         )
         return TableView(read_entry, functools.partial(memory.load, table_smem))
@@ -195,9 +192,7 @@ def _tabulate_mapper(
         pattern = convert(values[0], bits_dtype).astype(np.int32)
         return memory.load(lookup_smem, pattern).astype(np.int32), None
 
-    thread.for_range(
-        thread.get_thread_index(), lookup_smem.size, plan.thread_count, tabulate_pattern
-    )
+    thread.for_range_in_block(plan.thread_count, lookup_smem.size, tabulate_pattern)
     block.sync_block()
     return TileMapper(True, look_up_bin)
 

@@ -62,22 +62,15 @@ class Accumulators:
         """
         sketch_smem, max_frequency = self.scratch.sketch, 2 ** (32 - self.tag_index_bits) - 1
 
-        def count_sample(accumulator_index: Array) -> None:
-            is_kept = accumulator_index < self.plan.accumulator_count
-            memory.update_atomically(
-                "add", sketch_smem, accumulator_index & SKETCH_SIZE - 1, 1, is_kept
-            )
+        def count_sample(index: Array) -> None:
+            is_kept = index < self.plan.accumulator_count
+            memory.update_atomically("add", sketch_smem, index & SKETCH_SIZE - 1, 1, is_kept)
 
-        def propose_sample(accumulator_index: Array) -> None:
-            frequency = memory.load(sketch_smem, accumulator_index & SKETCH_SIZE - 1)
+        def propose_sample(index: Array) -> None:
+            frequency = memory.load(sketch_smem, index & SKETCH_SIZE - 1)
             tag = lax.min(frequency, np.uint32(max_frequency)) << self.tag_index_bits
-            tag, is_kept = (
-                tag | accumulator_index.astype(np.uint32),
-                accumulator_index < self.plan.accumulator_count,
-            )
-            memory.update_atomically(
-                "max", self.scratch.hot_tags, self._hash(accumulator_index), tag, is_kept
-            )
+            tag, is_kept = tag | index.astype(np.uint32), index < self.plan.accumulator_count
+            memory.update_atomically("max", self.scratch.hot_tags, self._hash(index), tag, is_kept)
 
         for visit_sample in (count_sample, propose_sample):
             visit_samples(visit_sample)
@@ -133,17 +126,14 @@ class Accumulators:
                 ref, index = self.scratch.replicas, accumulator_index * plan.replica_count
                 memory.update_atomically(self.operation, ref, index, value, is_used)
 
-        thread.for_range(self.thread_index, hot_bins.slot_count, plan.thread_count, flush_slot)
+        thread.for_range_in_block(plan.thread_count, hot_bins.slot_count, flush_slot)
 
     def load_accumulator(self, accumulator_index: Array) -> Array:
         return self._reduce_replicas(0, accumulator_index, self.plan.replica_count)
 
     def _fill(self, ref: jax.Ref, value: np.generic | int) -> None:
-        thread.for_range(
-            self.thread_index,
-            ref.size,
-            self.plan.thread_count,
-            lambda i: memory.store(ref, i, value),
+        thread.for_range_in_block(
+            self.plan.thread_count, ref.size, lambda i: memory.store(ref, i, value)
         )
 
     def _hash(self, accumulator_index: Array) -> Array:
@@ -152,9 +142,8 @@ class Accumulators:
         return (accumulator_index.astype(np.uint32) * _HASH_MULTIPLIER >> shift).astype(np.int32)
 
     def _load_hot_index(self, slot: Array) -> Array:
-        return (
-            memory.load(self.scratch.hot_tags, slot).astype(np.int32) & 2**self.tag_index_bits - 1
-        )
+        tag = memory.load(self.scratch.hot_tags, slot).astype(np.int32)
+        return tag & 2**self.tag_index_bits - 1
 
     def _update_output(self, accumulator_index: Array, value: Array, mask: Array) -> None:
         index = self.output_start + accumulator_index.astype(self.output_start.dtype)

@@ -153,7 +153,7 @@ def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCo
             config.global_weighted_hot_bins if problem.is_weighted else config.global_hot_bins
         )
     else:
-        free_bytes -= _get_bytes(bin_lookup)
+        free_bytes -= get_scratch_bytes(bin_lookup)
         replica_count, hot_bins = _select_replicas(
             problem, accumulator_count, chunk_size, free_bytes, config
         )
@@ -275,7 +275,7 @@ def _plan_bin_lookup(
     if len(problem.columns) > 1 or not problem.tables or problem.is_weighted or dtype.itemsize > 2:
         return None
     lookup = _get_type(256**dtype.itemsize, np.uint16)
-    fits = _get_bytes(lookup) <= free_bytes and problem.bin_count < 2**16
+    fits = get_scratch_bytes(lookup) <= free_bytes and problem.bin_count < 2**16
     return lookup if fits and config.min_reads_per_pattern * lookup.size <= chunk_size else None
 
 
@@ -291,20 +291,15 @@ def _get_element_bytes(problem: HistogramProblem) -> int:
 
 
 def _get_table_bytes(problem: HistogramProblem) -> int:
-    return get_scratch_bytes(x.shape[-1] * x.dtype.itemsize for x in problem.tables)
+    return get_scratch_bytes([_get_type(x.shape[-1], x.dtype) for x in problem.tables])
 
 
 def _get_hot_bin_bytes(problem: HistogramProblem, hot_bins: HotBinConfig) -> int:
-    slot_bytes = hot_bins.replica_count * problem.partial_dtype.itemsize
-    sizes = (hot_bins.slot_count * slot_bytes, hot_bins.slot_count * 4, SKETCH_SIZE * 4)
-    return get_scratch_bytes(sizes)
+    replicas = _get_type(hot_bins.slot_count * hot_bins.replica_count, problem.partial_dtype)
+    return get_scratch_bytes(
+        [replicas, *(_get_type(n, "u4") for n in (hot_bins.slot_count, SKETCH_SIZE))]
+    )
 
 
 def _get_type(size: int, dtype: jax.typing.DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((size,), dtype)
-
-
-def _get_bytes(array_type: jax.ShapeDtypeStruct | None) -> int:
-    if array_type is None:
-        return 0
-    return get_scratch_bytes([array_type.size * array_type.dtype.itemsize])

@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple, Self
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.dtypes import get_unsupported_dtype_reason
 from pallas_kernels.sizes import select_index_dtype
 
 # A maximum is the minimum of the bitwise complements.
@@ -117,9 +116,6 @@ class HistogramProblem:
 
     def is_contiguous(self, column: InputColumn) -> bool:
         return column.array.shape == (*self.shape, 1)
-
-    def get_unsupported_dtype_reason(self) -> str | None:
-        return get_unsupported_dtype_reason(*(array.dtype for array, _ in self.columns))
 
     def collapse_axes(self) -> Self:
         """Merges adjacent axes that are reduced alike and broadcast alike in every array."""

@@ -1,6 +1,6 @@
 """Where Mosaic GPU kernels run, and the hardware limits that launch configs depend on."""
 
-from collections.abc import Iterable
+import jax
 
 from pallas_kernels.gpu_spec import MAX_MOSAIC_DEVICE_COUNT, GpuSpec
 from pallas_kernels.kernel import Kernel
@@ -24,27 +24,19 @@ def reserve_architecture(compute_capability: tuple[int, int]) -> None:
     _process_capability = _process_capability or compute_capability
 
 
-def get_unavailable_reason(gpu: GpuSpec) -> str | None:
-    """Returns why no Mosaic kernel runs on `gpu`, or None if they do."""
-    actual = "{}.{}".format(*gpu.compute_capability)
-    if gpu.compute_capability < (8, 0):  # the first with `redux.sync` and merged shared atomics
-        return f"it needs compute capability 8.0 or later, not {actual}"
-    if gpu.exceeds_mosaic_device_limit:
-        return f"Mosaic GPU runs only on the first {MAX_MOSAIC_DEVICE_COUNT} GPUs of a host"
-    if _process_capability and _process_capability != gpu.compute_capability:
-        reserved = "{}.{}".format(*_process_capability)
-        return (
-            "Mosaic GPU compiles for one compute capability per process, and this process has "
-            f"used {reserved}, not {actual}"
-        )
-    return None
-
-
 class BaseMosaicKernel[Problem, Result](Kernel[Problem, Result]):
     name = "mosaic"
 
     def get_unavailable_reason(self, gpu: GpuSpec) -> str | None:
-        return get_unavailable_reason(gpu)
+        if gpu.exceeds_mosaic_device_limit:
+            return f"Mosaic GPU runs only on the first {MAX_MOSAIC_DEVICE_COUNT} GPUs of a host"
+        reason = super().get_unavailable_reason(gpu)
+        if reason or _process_capability in (None, gpu.compute_capability):
+            return reason
+        return (
+            "Mosaic GPU compiles for one compute capability per process, and this process has used "
+            "{}.{}, not {}.{}".format(*_process_capability or (), *gpu.compute_capability)
+        )
 
 
 def get_max_scratch_bytes(gpu: GpuSpec, blocks_per_sm: int = 1) -> int:
@@ -53,6 +45,7 @@ def get_max_scratch_bytes(gpu: GpuSpec, blocks_per_sm: int = 1) -> int:
     return block_bytes - block_bytes % SCRATCH_ALIGNMENT
 
 
-def get_scratch_bytes(array_bytes: Iterable[int]) -> int:
-    """Returns the shared memory that scratch arrays of `array_bytes` occupy, with padding."""
-    return sum(size + -size % SCRATCH_ALIGNMENT for size in array_bytes)
+def get_scratch_bytes(scratch: object) -> int:
+    """Returns the shared memory that a pytree of array types occupies, with padding."""
+    sizes = (x.size * x.dtype.itemsize for x in jax.tree.leaves(scratch))
+    return sum(size + -size % SCRATCH_ALIGNMENT for size in sizes)

@@ -77,6 +77,11 @@ def fold_range[Carry](
     )[1]
 
 
+def for_range_in_block(thread_count: int, stop: ArrayLike, body: Callable[[Array], None]) -> None:
+    """Distributes `range(stop)` over the block's threads."""
+    for_range(get_thread_index(), stop, thread_count, body)
+
+
 def for_range(start: ArrayLike, stop: ArrayLike, step: int, body: Callable[[Array], None]) -> None:
     """As `fold_range`, for a `body(index)` without a carry."""
     fold_range(start, stop, step, lambda index, _: body(index), None)

@@ -13,7 +13,7 @@ from harness import gpu_compiler, mosaic_simulation
 from jax import ShapeDtypeStruct
 
 import jaxops
-from jaxops._algorithms.compaction.operation import Compaction, CompactionOperands, compact_rows
+from jaxops._algorithms.compaction.operation import compact_rows
 from jaxops._algorithms.compaction.predicates import IsNonzero
 from jaxops._core import dispatch
 from pallas_kernels.compaction import MosaicConfig, MosaicKernel, tile
@@ -68,9 +68,8 @@ class CompactionTest(kernel_support.MosaicTestCase):
     def test_separate_values_and_a_predicate_without_predecessor(self, shape, kernel_names):
         def select(keys, mask, values, implementation):
             request = dispatch.create_request("select", implementation)
-            operation = Compaction(IsNonzero(), 700, -1, np.dtype(np.int32), request)
-            operands = CompactionOperands(keys, mask, np.array(3, np.int8), values)
-            return compact_rows(operation, operands)._replace(counts=None)
+            outputs = compact_rows(request, IsNonzero(), 700, keys, mask, np.array(3), values)
+            return outputs._replace(counts=None)
 
         keys = self.rng.choice(np.float16([0, -0.0, 1e-7, np.nan]), shape)
         values = self.rng.integers(-128, 128, shape, np.int8)

@@ -15,6 +15,7 @@ from jax import ShapeDtypeStruct
 
 import jaxops
 from pallas_kernels.gpu_spec import H100, GpuSpec
+from pallas_kernels.histogram import MosaicKernel
 from pallas_kernels.mosaic import block, launch, memory, thread, warp
 from pallas_kernels.mosaic import support as mosaic_support
 
@@ -267,7 +268,7 @@ class LaunchTest(kernel_support.CompilerTestCase):
         for capability in gpu_compiler.GPU_MODELS:
             gpu = GpuSpec.from_device(gpu_compiler.get_devices(capability)[0])
             with mock.patch.object(mosaic_support, "_process_capability", None):
-                reason = mosaic_support.get_unavailable_reason(gpu)
+                reason = MosaicKernel().get_unavailable_reason(gpu)
             if capability == "7.5":
                 self.assertIn("8.0 or later, not 7.5", reason)
             else:

@@ -7,16 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._algorithms.binning import min_max
 from jaxops._algorithms.binning.derivatives import attach_derivatives
 from jaxops._algorithms.binning.lookup import plan_lookup
-from jaxops._algorithms.binning.operation import BinOperands, TableSpec, compute_table
+from jaxops._algorithms.binning.min_max import Column, compute_min_max
+from jaxops._algorithms.binning.operation import BinOperands, Bins, TableSpec, compute_table
 from jaxops._algorithms.binning.table import LookupSpec
 from jaxops._core import invalid_values
 from jaxops._core.deferred import call_deferred
-from jaxops._core.operation import AxisName
 from jaxops._numerics import floats, sort_keys
-from jaxops._numerics.scaled_float import ScaledFloat
 from jaxops._numerics.sizes import is_static
 
 
@@ -37,13 +35,6 @@ class BinSpec(NamedTuple):
             return self
         is_large = is_static(element_count) and element_count >= 4 * lookup.entry_count
         return self._replace(lookup=lookup) if is_large else self
-
-
-class Bins(NamedTuple):
-    table: Array
-    edges: Array | None  # filled if `is_invalid`
-    is_invalid: Array | None  # None if the description was validated
-    widths: ScaledFloat | None
 
 
 class BinArrays(NamedTuple):
@@ -70,37 +61,27 @@ def create_table_spec(
 def compute_bins(
     spec: BinSpec,
     arrays: BinArrays,
-    points: Array,
-    where: Array | None = None,
-    axis_name: AxisName = None,
+    data: Column,
     width_dtype: np.dtype | None = None,
     min_max_keys: Array | None = None,
-    column_index: int = 0,
 ) -> Bins:
-    """The bins for one column of `points`. Traced in a jitted implementation."""
-    data_dtype = points.dtype
+    """The bins for `data`. Traced in a jitted implementation."""
+    data_dtype = data.points.dtype
     if arrays.constants is not None:
         # `jit_implementation` narrows a 64-bit table whose entries all fit 32 bits.
         table = arrays.constants.table.astype(sort_keys.get_key_dtype(data_dtype))
         return arrays.constants._replace(table=table)
-    operands = BinOperands(arrays.edges, arrays.min, arrays.max)
-    if spec.uses_data_range and min_max_keys is not None:
-        operands = operands._replace(min_max_keys=min_max_keys)
-    elif spec.uses_data_range:
+    if spec.uses_data_range and min_max_keys is None:
         is_required = None
         if arrays.min is not None and arrays.max is not None:
             is_required = jnp.all(arrays.min == 0) & jnp.all(arrays.max == 0)
-        keys = min_max.compute_min_max(points, column_index, where, axis_name, is_required)
-        operands = operands._replace(min_max_keys=keys)
+        min_max_keys = compute_min_max(data, is_required)
+    operands = BinOperands(*arrays[:3], min_max_keys if spec.uses_data_range else None)
     table_spec = create_table_spec(spec, operands, data_dtype, width_dtype)
-    outputs = call_deferred(compute_table, table_spec, jax.lax.stop_gradient(operands))
-    table, is_invalid = outputs.table, outputs.is_invalid
-    edges, widths = attach_derivatives(
-        (outputs.edges, outputs.widths), operands, points, column_index, where, axis_name
-    )
-    if spec.error_message is None:
-        return Bins(table, edges, None, widths)
-    is_invalid = invalid_values.report_invalid(is_invalid, spec.error_message)
-    is_invalid = invalid_values.reduce_invalid(is_invalid, axis_name)
-    edges = invalid_values.fill_invalid(is_invalid, edges)
-    return Bins(table, edges, is_invalid, widths)
+    bins = call_deferred(compute_table, table_spec, jax.lax.stop_gradient(operands))
+    edges, widths = attach_derivatives((bins.edges, bins.widths), operands, data)
+    if spec.error_message is None or bins.is_invalid is None:
+        return Bins(bins.table, edges, None, widths)
+    is_invalid = invalid_values.report_invalid(bins.is_invalid, spec.error_message)
+    is_invalid = invalid_values.reduce_invalid(is_invalid, data.axis_name)
+    return Bins(bins.table, invalid_values.fill_invalid(is_invalid, edges), is_invalid, widths)

@@ -4,6 +4,7 @@ The program then holds a constant table: no 64-bit arithmetic, and no conditiona
 """
 
 import functools
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,7 +37,8 @@ def precompute_bins(
         for x in (arrays.edges, arrays.min, arrays.max)
     ]
     spec, bins = _compute_on_host(spec, data_dtype, width_dtype, *contents)
-    return spec, BinArrays(constants=bins if with_edges else bins._replace(edges=None))
+    edges: Any = bins.edges if with_edges else None  # an unused argument would cost a transfer
+    return spec, BinArrays(constants=bins._replace(edges=edges))
 
 
 @functools.lru_cache(maxsize=64)
@@ -58,7 +60,5 @@ def _compute_on_host(
     lookup = candidate.lookup and candidate.lookup._replace(
         is_logarithmic=bool(header.is_logarithmic)
     )
-    return (
-        spec._replace(lookup=lookup, has_fast_path=bool(header.has_fast_path)),
-        Bins(outputs.table, outputs.edges, None, outputs.widths),
-    )
+    spec = spec._replace(lookup=lookup, has_fast_path=bool(header.has_fast_path))
+    return spec, outputs._replace(is_invalid=None)

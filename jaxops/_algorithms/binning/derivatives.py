@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import zero_from_primal
 
+from jaxops._algorithms.binning.min_max import Column
 from jaxops._algorithms.binning.operation import BinOperands
 from jaxops._core import compat, sharding, tracing
-from jaxops._core.operation import AxisName
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.scaled_float import ScaledFloat
 
@@ -22,12 +22,7 @@ type _EdgesAndWidths = tuple[Array, ScaledFloat | None]
 
 
 def attach_derivatives(
-    outputs: _EdgesAndWidths,
-    operands: BinOperands,
-    points: Array,
-    column_index: int,
-    where: Array | None,
-    axis_name: AxisName,
+    outputs: _EdgesAndWidths, operands: BinOperands, data: Column
 ) -> _EdgesAndWidths:
     """Returns `outputs`, which were computed from `operands`, as differentiable values."""
     edges = outputs[0]
@@ -36,15 +31,12 @@ def attach_derivatives(
     with jax.enable_x64(True):  # the edges of integer data are float64
         parameters = operands.edges
         if parameters is None:
-            x = sharding.replicate_axes(points, [points.ndim - 1])[..., column_index]
-            parameters = _stack_bounds(operands, x, where, axis_name, edges.dtype)
+            parameters = _stack_bounds(operands, data, edges.dtype)
         _, parameters = compat.match_varying_axes(edges, parameters)
         return _attach_tangents(operands.edges is None, outputs, parameters)
 
 
-def _stack_bounds(
-    operands: BinOperands, x: Array, where: Array | None, axis_name: AxisName, dtype: np.dtype
-) -> Array:
+def _stack_bounds(operands: BinOperands, data: Column, dtype: np.dtype) -> Array:
     """An array with the derivative of `[min, max]`. Its value is unused, so XLA removes it."""
     # A concrete bound is an array of words, and has no derivative.
     bounds = [
@@ -52,17 +44,17 @@ def _stack_bounds(
         for bound in (operands.min, operands.max)
     ]
     given = jnp.stack([bound.astype(dtype) for bound in bounds])
-    if operands.min_max_keys is None or not floats.is_float(x.dtype):
+    if operands.min_max_keys is None or not floats.is_float(data.points.dtype):
         return given
-    extremes = _average_extremes(x, operands.min_max_keys, where, axis_name, dtype)
+    extremes = _average_extremes(data, operands.min_max_keys, dtype)
     is_automatic = (sort_keys.to_key(bounds[0]) == 0) & (sort_keys.to_key(bounds[1]) == 0)
     return jnp.where(is_automatic, extremes, given)
 
 
-def _average_extremes(
-    x: Array, min_max_keys: Array, where: Array | None, axis_name: AxisName, dtype: np.dtype
-) -> Array:
+def _average_extremes(data: Column, min_max_keys: Array, dtype: np.dtype) -> Array:
     """The mean of the unmasked elements that equal the minimum, and that for the maximum."""
+    points, where, axis_name, column_index = data
+    x = sharding.replicate_axes(points, [points.ndim - 1])[..., column_index]
     min_key, max_key = min_max_keys[0], ~min_max_keys[1]
     is_tie = sort_keys.to_key(lax.stop_gradient(x))[..., None] == jnp.stack([min_key, max_key])
     is_tie &= min_key <= max_key  # without data, `min_key` is the key of a NaN

@@ -18,6 +18,15 @@ from jaxops._numerics import floats, sort_keys
 _MAX_HOST_SIZE = 1 << 16  # copying this many ids to the host is faster than another dispatch
 
 
+class Column(NamedTuple):
+    """The data from which an automatic range is taken."""
+
+    points: Array  # the last axis has the columns
+    where: Array | None = None
+    axis_name: AxisName = None
+    column_index: int = 0
+
+
 class _Operands(NamedTuple):
     data: Array
     mask: Array | None
@@ -63,22 +72,15 @@ def _compute_minima(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
     return list(map(lax.min, a, b))
 
 
-def compute_min_max(
-    points: Array,
-    column_index: int,
-    mask: Array | None,
-    axis_name: AxisName = None,
-    is_required: Array | None = None,
-    batch_rank: int = 0,
-) -> Array:
+def compute_min_max(data: Column, is_required: Array | None = None, batch_rank: int = 0) -> Array:
     """`[min_key, ~max_key]` of one column. Both are minima, so one `pmin` combines shards.
 
     The last `batch_rank` axes before the column axis are not reduced.
     """
-    rank = points.ndim - 1
-    flags = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), (mask, is_required))
-    operands, axes = _Operands(points, *flags), AxisSpec(rank, tuple(range(rank - batch_rank)))
-    return apply_operation(_MinMax(column_index), operands, axes, axis_name=axis_name)
+    rank = data.points.ndim - 1
+    flags = jax.tree.map(lambda x: lax.broadcast_to_rank(x, rank), (data.where, is_required))
+    operands, axes = _Operands(data.points, *flags), AxisSpec(rank, tuple(range(rank - batch_rank)))
+    return apply_operation(_MinMax(data.column_index), operands, axes, axis_name=data.axis_name)
 
 
 def decode_min_max(keys: Array, dtype: DTypeLike) -> tuple[Array, Array, Array]:
@@ -103,4 +105,4 @@ def get_id_range(ids: Array, where: Array | None = None) -> tuple[int, int]:
 
 @tracing.jit_implementation()
 def _compute_id_range(ids: Array, where: Array | None) -> tuple[Array, Array, Array]:
-    return decode_min_max(compute_min_max(ids[..., None], 0, where), ids.dtype)
+    return decode_min_max(compute_min_max(Column(ids[..., None], where)), ids.dtype)

@@ -24,10 +24,10 @@ class BinOperands(NamedTuple):
     min_max_keys: Array | None = None  # the data's range, used unless a bound is non-zero
 
 
-class BinOutputs(NamedTuple):
+class Bins(NamedTuple):
     table: Array
     edges: Array
-    is_invalid: Array
+    is_invalid: Array | None  # None if the description was validated
     widths: ScaledFloat | None
 
 
@@ -39,16 +39,14 @@ class TableSpec(NamedTuple):
     lookup: LookupSpec | None = None  # only for explicit edges
 
 
-def compute_table(spec: TableSpec, operands: BinOperands) -> BinOutputs:
+def compute_table(spec: TableSpec, operands: BinOperands) -> Bins:
     """Needs x64, or runs in NumPy if `operands` are NumPy arrays."""
     if operands.edges is None:
         return _compute_equal_bins(spec, operands)
     return compute_explicit_bins(spec, operands.edges)
 
 
-def compute_explicit_bins(
-    spec: TableSpec, edges: Array, residuals: Array | None = None
-) -> BinOutputs:
+def compute_explicit_bins(spec: TableSpec, edges: Array, residuals: Array | None = None) -> Bins:
     edges = prevent_fusion(edges)  # duplicates of the caller's arithmetic may round unequally
     xp, key = get_namespace(edges), sort_keys.to_key(edges)
     is_invalid = (key[1:] < key[:-1]).any() | (edges != edges).any()
@@ -61,10 +59,10 @@ def compute_explicit_bins(
         table = thresholds.build_table(keys, spec.bin_count, first, last, spec.data_dtype)
     else:
         table = lookup.build_lookup_table(keys, spec.bin_count, spec.data_dtype, spec.lookup)
-    return BinOutputs(table, edges, is_invalid, _compute_widths(spec, edges))
+    return Bins(table, edges, is_invalid, _compute_widths(spec, edges))
 
 
-def _compute_equal_bins(spec: TableSpec, operands: BinOperands) -> BinOutputs:
+def _compute_equal_bins(spec: TableSpec, operands: BinOperands) -> Bins:
     xp, bin_count, dtype = get_namespace(*operands), spec.bin_count, spec.data_dtype
     is_float = floats.is_float(dtype)
     low, high, is_data_range, is_invalid = _select_range(spec, operands)
@@ -94,7 +92,7 @@ def _compute_equal_bins(spec: TableSpec, operands: BinOperands) -> BinOutputs:
         keys = select_tree(is_exact, exact.make_exclusive(is_exclusive), keys)
         widths = _compute_widths(spec, edges, (is_exact, last.subtract(first) / bin_count))
     table = thresholds.build_table(keys, bin_count, first, last, dtype)
-    return BinOutputs(table, edges, is_invalid, widths)
+    return Bins(table, edges, is_invalid, widths)
 
 
 def _select_range(

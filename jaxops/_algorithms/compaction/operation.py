@@ -109,13 +109,6 @@ class Compaction(Operation[CompactionOperands, CompactionOutputs]):
         )
 
 
-def gather_slices(x: Array, axis: int, indices: Array, fill_value: Array) -> Array:
-    """`gather_values` along `axis`. `indices` is 1-d, and `fill_value` broadcasts to a slice."""
-    slices = jnp.moveaxis(sharding.replicate_axes(x, [axis]), axis, -1)
-    values = gather_values(slices, indices, fill_value.astype(x.dtype)[..., None])
-    return jnp.moveaxis(values, -1, axis)
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _compact(operation: Compaction, operands: CompactionOperands) -> CompactionOutputs:
     return apply_operation(operation, operands, AxisSpec(operands.keys.ndim - 1))
@@ -138,15 +131,28 @@ def _compute_compaction_jvp(
     return outputs, zeros._replace(values=gathered)
 
 
-def compact_rows(operation: Compaction, operands: CompactionOperands) -> CompactionOutputs:
-    """Applies `operation` along the last axis of `keys`. `mask` and `fill_value` broadcast."""
-    keys, mask, fill_value, values = operands
+def compact_rows(
+    request: dispatch.ImplementationRequest,
+    predicate: Predicate,
+    size: int,
+    keys: Array,
+    mask: Array | None = None,
+    fill_value: Array | None = None,
+    values: Array | None = None,
+) -> CompactionOutputs:
+    """Compacts along the last axis of `keys`. `mask` and `fill_value` broadcast.
+
+    The indices of runs are padded with the row length, and others with -1.
+    """
     keys = sharding.replicate_axes(keys, [keys.ndim - 1])
     if mask is not None:
         mask = sharding.replicate_axes(mask, [mask.ndim - 1])
         mask = sharding.broadcast_like(mask, jax.typeof(keys).update(dtype=mask.dtype))
     if values is not None:
         values = sharding.replicate_axes(values, [values.ndim - 1])
-    fill_value = fill_value.astype((keys if values is None else values).dtype)
+    dtype = (keys if values is None else values).dtype
+    fill_value = jnp.zeros((), dtype) if fill_value is None else fill_value.astype(dtype)
     fill_value = jax.lax.broadcast_to_rank(fill_value, keys.ndim - 1)
+    fill_index = keys.shape[-1] if predicate.uses_previous else -1
+    operation = Compaction(predicate, size, fill_index, tracing.get_default_int(), request)
     return _compact(operation, CompactionOperands(keys, mask, fill_value, values))

@@ -19,7 +19,7 @@ from jaxops._core import dispatch, invalid_values
 from jaxops._core.operation import AxisName, AxisSpec, LoweringContext, Operation
 from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats
-from jaxops._numerics.indexing import take_rows
+from jaxops._numerics.indexing import take
 
 
 class HistogramOutputs(NamedTuple):
@@ -137,7 +137,7 @@ class GatherFromBins(Operation[HistogramOperands, Array]):
         inputs = operands._replace(weights=None)
         problem = build_problem(self.histogram.mappers, context.axes, inputs)
         padded = jnp.pad(operands.weights, [(0, 0)] * context.axes.rank + [(0, 1)])
-        return xla.map_bin_indices(problem, context.target, functools.partial(take_rows, padded))
+        return xla.map_bin_indices(problem, context.target, functools.partial(take, padded))
 
     def transpose(self, axes: AxisSpec, cotangent: Array, operands: HistogramOperands) -> Array:
         assert operands.weights is not None

@@ -37,14 +37,11 @@ def align_to_blocks(
     aligned_inverse = jnp.where(rank >= 0, take(offsets, _find_groups(starts, inverse)) + rank, -1)
     outputs = (
         gather_values(order, sources, dtype.type(-1)),
-        sharding.broadcast_like(aligned_inverse, jax.typeof(groups.inverse).update(dtype=dtype)),
+        sharding.reshape_like(aligned_inverse, groups.inverse),
         offsets,
         jnp.where(block_groups < sizes.size, block_groups, -1),
     )
-    if error_message is None:
-        return outputs
-    is_invalid = invalid_values.report_invalid((sizes < 0).any(), error_message)
-    return tuple(invalid_values.fill_invalid(is_invalid, x) for x in outputs)
+    return invalid_values.report_and_fill((sizes < 0).any(), error_message, outputs)
 
 
 def _find_groups(starts: Array, indices: Array) -> Array:

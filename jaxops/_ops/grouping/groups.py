@@ -1,6 +1,5 @@
 """The jitted implementation of `group_by`."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -31,12 +30,7 @@ def group_ids(
         keys = jnp.where(sharding.replicate_axes(where), keys, -1)
     operands = CountingSortOperands(keys.ravel(), capacity)
     outputs = apply_operation(operation, operands)
-    per_id_type = jax.typeof(ids).update(dtype=operation.index_dtype)
-    outputs = outputs._replace(
-        inverse=sharding.broadcast_like(outputs.inverse.reshape(ids.shape), per_id_type),
-        rank=sharding.broadcast_like(outputs.rank.reshape(ids.shape), per_id_type),
-    )
-    if error_message is None or capacity is None:
-        return outputs
-    is_invalid = invalid_values.report_invalid((capacity < 0).any(), error_message)
-    return CountingSortOutputs(*(invalid_values.fill_invalid(is_invalid, x) for x in outputs))
+    inverse, rank = (sharding.reshape_like(x, ids) for x in (outputs.inverse, outputs.rank))
+    outputs = outputs._replace(inverse=inverse, rank=rank)
+    is_invalid = jnp.any(capacity is not None and capacity < 0)
+    return invalid_values.report_and_fill(is_invalid, error_message, outputs)

@@ -16,8 +16,6 @@ from jaxops._core import tracing, validation
 from jaxops._core.validation import RangeError
 from jaxops._numerics import double_double
 
-_REAL: tuple[validation.Kind, ...] = ("integer", "float")
-
 
 def validate_bins(
     op: str, bins: Any, low: Any, high: Any, range_name: str = "`min` and `max`"
@@ -69,7 +67,7 @@ def _validate_bound(op: str, name: str, x: Any) -> Any:
     if jax.export.is_symbolic_dim(x):
         return jnp.asarray(x)
     is_array = isinstance(x, Array | np.ndarray | np.generic)
-    if not is_array or x.ndim or validation.get_kind(x.dtype) not in _REAL:
+    if not is_array or x.ndim or validation.get_kind(x.dtype) not in validation.NUMBER_KINDS:
         raise TypeError(
             f"{op}: {name} must be real scalars, got {validation.describe_value(x)}. "
             "Pass numbers, and use `jax.vmap` for a range per row."
@@ -95,7 +93,7 @@ def _encode_range(op: str, name: str, low: int | float, high: int | float) -> An
 
 
 def _validate_edges(op: str, edges: Any) -> tuple[BinSpec, BinArrays]:
-    edges = validation.validate_array_like(op, "bins", edges, _REAL)
+    edges = validation.validate_array_like(op, "bins", edges, validation.NUMBER_KINDS)
     validation.validate_static_int(op, "len(bins)", edges.size)
     if edges.ndim != 1 or not 2 <= edges.size <= MAX_INTERVAL_COUNT + 1:
         raise ValueError(

@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms.binning.bins import BinArrays, BinSpec, compute_bins
+from jaxops._algorithms.binning.min_max import Column
 from jaxops._algorithms.histogram import xla
 from jaxops._algorithms.histogram.bin_mappers import ThresholdMapper
 from jaxops._algorithms.histogram.problem import HistogramOperands, build_problem
@@ -19,9 +20,7 @@ def compute_edges(
 ) -> Array:
     name = "xla/edges" if arrays.constants is None else "numpy/edges"
     dispatch.log_algorithm("histogram_bin_edges", name, f"computes {spec.bin_count} bins")
-    edges = compute_bins(spec, arrays, x[..., np.newaxis], where, axis_name).edges
-    assert edges is not None
-    return edges
+    return compute_bins(spec, arrays, Column(x[..., np.newaxis], where, axis_name)).edges
 
 
 @tracing.jit_implementation(0, 1)
@@ -30,7 +29,7 @@ def compute_bin_indices(
 ) -> Array:
     dispatch.log_algorithm("histogram_bin_index", "xla/thresholds", f"maps {x.size} values")
     spec, points = spec.add_lookup(x.size), lax.stop_gradient(x)[..., np.newaxis]
-    table, _, is_invalid, _ = compute_bins(spec, arrays, points, where, axis_name)
+    table, _, is_invalid, _ = compute_bins(spec, arrays, Column(points, where, axis_name))
     masks = () if where is None else (lax.broadcast_to_rank(where, x.ndim),)
     operands = HistogramOperands((points,), (lax.broadcast_to_rank(table, points.ndim),), masks)
     traits = dict(takes_target=True, is_elementwise=True, runs_per_shard=True)

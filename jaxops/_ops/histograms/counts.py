@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._algorithms.binning.bins import BinArrays, BinSpec
+from jaxops._algorithms.binning.min_max import Column
 from jaxops._algorithms.histogram.bin_mappers import ThresholdMapper
 from jaxops._core import invalid_values
 from jaxops._numerics import floats
@@ -27,9 +28,9 @@ def count_values(
     spec: HistogramSpec, arguments: CountArguments, x: Array, bin_arrays: Sequence[BinArrays]
 ) -> Counts:
     points = x if spec.is_multidimensional else x[..., np.newaxis]
-    where, axis_name = arguments.where, arguments.options.axis_name
+    data = Column(points, arguments.where, arguments.options.axis_name)
     specs = plan_columns(spec.columns, math.prod(points.shape[:-1]))
-    columns = compute_column_bins(specs, bin_arrays, points, where, axis_name, spec.density_dtype)
+    columns = compute_column_bins(specs, bin_arrays, data, spec.density_dtype)
     mappers = [ThresholdMapper(bin_spec) for bin_spec in specs]
     counts, overflows, _ = compute_counts(mappers, [points], [c.table for c in columns], arguments)
     if spec.density_dtype is not None:
@@ -41,8 +42,4 @@ def count_values(
     for column in columns:
         if column.is_invalid is not None:
             counts = invalid_values.fill_invalid(column.is_invalid, counts)
-    return Counts(
-        counts,
-        overflows,
-        [c.edges for c in columns if c.edges is not None] if spec.is_multidimensional else [],
-    )
+    return Counts(counts, overflows, [c.edges for c in columns if spec.is_multidimensional])

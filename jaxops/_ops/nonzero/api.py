@@ -7,8 +7,8 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._algorithms.truncation import truncate_arrays
 from jaxops._core import dispatch, tracing, validation
+from jaxops._ops import slices
 from jaxops._ops.nonzero import flags
 
 
@@ -72,7 +72,7 @@ def nonzero(
         with tracing.eager_if_concrete():
             size = int(jax.device_get(flags.count_nonzero(request, x)))
         indices = flags.find_nonzero(request, min(x.size, tracing.round_up_size(size)), x, None)
-        return truncate_arrays(size, 0, indices)
+        return slices.truncate_arrays(size, 0, indices)
 
 
 def masked_select(
@@ -110,14 +110,9 @@ def masked_select(
     """
     op = "masked_select"
     x = validation.validate_array(op, "x", x)
-    axis = None if axis is None else validation.validate_axis(op, axis, x.ndim)
-    length, slice_shape = validation.get_slice_layout(x.shape, axis)
-    validation.check_count_fits_dtype(op, "x", length, tracing.get_default_int())
-    valid_mask = validation.validate_slice_mask(op, "mask", mask, x.shape, axis)
-    if valid_mask is None:
+    if mask is None:
         raise TypeError(f"{op}: `mask` must be a boolean array, got None. Pass `True` to keep all.")
-    size = length if size is None else validation.validate_output_length(op, size, slice_shape)
-    fill_value = validation.validate_fill_value(op, fill_value, x.dtype, slice_shape)
-    request = dispatch.create_request(op, implementation)
+    keywords = (mask, fill_value, axis, implementation)
+    spec, arrays = slices.validate_slice_arguments(op, x, size, *keywords, mask_name="mask")
     with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
-        return Selection(*flags.select_values(request, size, axis, x, valid_mask, fill_value))
+        return Selection(*flags.select_values(spec, arrays))

@@ -18,9 +18,7 @@ def encode_one_hot(
     x = x.squeeze(-1) if squeeze else x
     ids = jnp.expand_dims(IdentityMapper(depth).map_ids(x), axis)
     class_shape = [depth if a == axis else 1 for a in range(ids.ndim)]
-    off_value = jnp.zeros((), dtype)
-    if error_message is not None:
-        is_invalid = invalid_values.report_invalid(to_unsigned(ids) >= depth, error_message)
-        off_value = invalid_values.fill_invalid(is_invalid, off_value)
+    is_invalid = to_unsigned(ids) >= depth
+    off_value = invalid_values.report_and_fill(is_invalid, error_message, jnp.zeros((), dtype))
     is_class = ids == lax.broadcasted_iota(np.int32, class_shape, axis)
     return jnp.where(is_class, jnp.ones((), dtype), off_value)

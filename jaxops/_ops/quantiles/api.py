@@ -14,7 +14,6 @@ from jaxops._ops.quantiles import fractions
 from jaxops._ops.quantiles.position import INTERPOLATING_METHODS, Method
 from jaxops._ops.quantiles.rows import QuantileSpec, compute_quantiles
 
-_METHODS = get_args(Method)
 _MAX_Q_COUNT = 2**20
 
 
@@ -60,9 +59,7 @@ def quantile(
       >>> jaxops.quantile(x, 0.9, method="lower", where=x > 0)
       Array(5, dtype=int32)
     """
-    if not isinstance(method, str) or method not in _METHODS:
-        choices = ", ".join(_METHODS)
-        raise ValueError(f"quantile: `method` is unknown, got {method!r}. Use one of {choices}.")
+    validation.validate_choice("quantile: `method`", method, get_args(Method))
     keywords = (axis, keepdims, where, axis_name, implementation)
     q = fractions.validate_q("quantile", q)
     if q.ndim > 1:

@@ -87,13 +87,12 @@ def _compute_rows(
         interpolation = InterpolationSpec(spec.method, spec.float_dtype)
         values = interpolate_neighbours(interpolation, values, position).values
     if is_q_invalid is not None:
-        is_q_invalid = invalid_values.report_invalid(is_q_invalid, spec.invalid_q_message)
-        values = invalid_values.fill_invalid(is_q_invalid, values)
+        values = invalid_values.report_and_fill(is_q_invalid, spec.invalid_q_message, values)
     is_empty = jnp.expand_dims(element_count == 0, -1)
     if floats.is_float(values.dtype):
         return Quantiles(invalid_values.fill_invalid(is_empty, values), None)
-    is_empty = invalid_values.report_invalid(is_empty, spec.empty_row_message)
-    return Quantiles(invalid_values.fill_invalid(is_empty, values), is_empty)
+    values = invalid_values.report_and_fill(is_empty, spec.empty_row_message, values)
+    return Quantiles(values, is_empty)
 
 
 def _check_traced_q(q: Array, axis_name: AxisName) -> tuple[Array, Array]:

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._algorithms.truncation import truncate_arrays
 from jaxops._core import dispatch, tracing, validation
+from jaxops._ops import slices
 from jaxops._ops.runs import encoding
 from jaxops._ops.runs.decoding import decode_rows
 
@@ -113,33 +113,17 @@ def unique_consecutive(
     """
     op = "unique_consecutive"
     x = validation.validate_array(op, "x", x)
-    axis = None if axis is None else validation.validate_axis(op, axis, x.ndim)
-    length, slice_shape = validation.get_slice_layout(x.shape, axis)
-    where = validation.validate_slice_mask(op, "where", where, x.shape, axis)
-    dtype = (
-        tracing.get_default_int()
-        if dtype is None
-        else validation.validate_dtype(op, dtype, ("integer",))
-    )
-    validation.check_count_fits_dtype(op, "x", length, dtype)
-    return_inverse = validation.validate_static_bool(op, "return_inverse", return_inverse)
-    return_counts = validation.validate_static_bool(op, "return_counts", return_counts)
-    fill_value = validation.validate_fill_value(op, fill_value, x.dtype, slice_shape)
-    request = dispatch.create_request(op, implementation)
+    keywords = (where, fill_value, axis, implementation, dtype)
+    spec, arrays = slices.validate_slice_arguments(op, x, size, *keywords)
+    spec = slices.request_outputs(spec, inverse=return_inverse, counts=return_counts)
     with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         if size is None:
-            validation.check_concrete(op, "size", x, where)
-            with tracing.eager_if_concrete():
-                size = int(jax.device_get(encoding.count_runs(request, axis, x, where)))
-            padded_size = min(length, tracing.round_up_size(size))
+            outputs = slices.list_without_padding(
+                encoding.find_runs, spec, arrays, counts_first=True
+            )
         else:
-            size = padded_size = validation.validate_output_length(op, size, slice_shape)
-        spec = encoding.ConsecutiveSpec(padded_size, axis, dtype, return_inverse, return_counts)
-        values, inverse, counts = encoding.find_unique_runs(request, spec, x, where, fill_value)
-        if padded_size != size:
-            values, counts = truncate_arrays(size, axis or 0, (values, counts))
-    extras = [a for a in (inverse, counts) if a is not None]
-    return (values, *extras) if extras else values
+            outputs = encoding.find_runs(spec, arrays)
+    return slices.convert_to_result(spec, outputs)
 
 
 def run_length_decode(

@@ -47,7 +47,5 @@ def decode_rows(
     spec = size, tracing.get_default_int()
     run_indices = call_deferred(_expand_row, spec, counts, counts.ndim - 1, runs_per_shard=True)
     decoded = gather_values(values, run_indices, fill_value.astype(values.dtype))
-    if error_message is None:
-        return decoded
-    is_invalid = invalid_values.report_invalid((counts < 0).any(-1, keepdims=True), error_message)
-    return invalid_values.fill_invalid(is_invalid, decoded)
+    is_invalid = (counts < 0).any(-1, keepdims=True)
+    return invalid_values.report_and_fill(is_invalid, error_message, decoded)

@@ -12,8 +12,6 @@ from jaxops._ops.counting.arguments import validate_count_arguments
 from jaxops._ops.counting.counts import CountArguments, get_sum_dtype
 from jaxops._ops.segments.statistics import Reduction, SegmentSpec, reduce_segments
 
-_REDUCTIONS = get_args(Reduction.__value__)
-
 
 def segment_reduce(
     values: ArrayLike,
@@ -68,10 +66,7 @@ def segment_reduce(
             f"{values.shape}. Move the feature axes last."
         )
     num_segments = validation.validate_size(op, "num_segments", num_segments)
-    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
-        raise ValueError(
-            f"{op}: `reduction` is unknown, got {reduction!r}. Use one of {', '.join(_REDUCTIONS)}."
-        )
+    validation.validate_choice(f"{op}: `reduction`", reduction, get_args(Reduction.__value__))
     where = validation.validate_broadcastable(op, "where", where, ("bool",), ids.shape)
     is_extremum = reduction in ("min", "max")
     has_integer_sums = not is_extremum and validation.get_kind(values.dtype) == "integer"

@@ -13,7 +13,6 @@ from jaxops._core import tracing
 from jaxops._numerics import floats
 from jaxops._numerics.double_double import wrap_to_int64
 from jaxops._numerics.scaled_float import ScaledFloat
-from jaxops._ops.counting.counts import CountOptions
 from jaxops._ops.segments import deviations
 from jaxops._ops.segments.deviations import Center, Deviations, RootMagnitudes
 from jaxops._ops.segments.reductions import Segments
@@ -22,8 +21,6 @@ _HEADROOM_BITS = 64  # so that no sum of float64 values overflows
 
 
 class MomentSpec(NamedTuple):
-    segment_count: int
-    options: CountOptions
     reduction: Literal["mean", "var", "std"]
     dtype: np.dtype  # of the results
     returns_deviations: bool = False
@@ -36,11 +33,8 @@ class Moments(NamedTuple):
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def compute_moments(
-    spec: MomentSpec, values: Array, ids: Array, where: Array | None, counts: Array
-) -> Moments:
+def compute_moments(spec: MomentSpec, segments: Segments, values: Array, counts: Array) -> Moments:
     """`counts` are the sizes of the segments, or 1 for an empty one."""
-    segments = Segments(spec.segment_count, spec.options, ids, where)
     with jax.enable_x64(True), tracing.use_standard_promotion():
         if spec.reduction == "mean":
             return Moments(floats.from_float64(_compute_mean(segments, values, counts), spec.dtype))
@@ -111,11 +105,12 @@ def _invert_nonzero(x: Array) -> Array:
 @jax.enable_x64(True)
 @tracing.use_standard_promotion()
 def _compute_moments_jvp(
-    spec: MomentSpec, primals: tuple[Array, Array, Array | None, Array], tangents: tuple[Array, ...]
+    spec: MomentSpec,
+    primals: tuple[Segments, Array, Array],
+    tangents: tuple[Segments, Array, Array],
 ) -> tuple[Moments, Moments]:
     """It uses only the outputs of `compute_moments`, so it also gives the higher derivatives."""
-    (_, ids, where, counts), tangent = primals, tangents[0].astype(spec.dtype)
-    segments = Segments(spec.segment_count, spec.options, ids, where)
+    (segments, _, counts), tangent = primals, tangents[1].astype(spec.dtype)
     average = functools.partial(segments.average_tangents, counts=counts)
     if spec.reduction == "mean":
         return compute_moments(spec, *primals), Moments(average(tangent))

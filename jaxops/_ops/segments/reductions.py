@@ -1,6 +1,6 @@
 """The passes over segmented data, of which the statistics are composed."""
 
-from typing import NamedTuple
+import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,13 @@ from jaxops._ops.counting.counts import CountArguments, CountOptions, Counts, co
 from jaxops._ops.segments.extrema import ExtremumKeys
 
 
-class Segments(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Segments:
     """`ids` and `where` have the rank of the values. Results are `[*features, segment_count]`."""
 
-    segment_count: int
-    options: CountOptions
+    segment_count: int = dataclasses.field(metadata={"static": True})
+    options: CountOptions = dataclasses.field(metadata={"static": True})
     ids: Array
     where: Array | None
 
@@ -55,7 +57,7 @@ class Segments(NamedTuple):
     def average_tangents(self, tangents: Array, counts: Array) -> Array:
         # The reduction across `axis_name` that preserves subnormals has no transpose.
         axis_name, shard_options = self.options.axis_name, self.options._replace(axis_name=None)
-        sums = self._replace(options=shard_options).sum_values(tangents).values
+        sums = dataclasses.replace(self, options=shard_options).sum_values(tangents).values
         return (sums if axis_name is None else lax.psum(sums, axis_name)) / counts
 
     def find_extrema(self, values: Array, is_maximum: bool) -> Array:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxops._core import invalid_values, tracing
 from jaxops._numerics import floats, sort_keys
-from jaxops._ops.counting.counts import CountArguments, CountOptions, Counts, jit_counting
+from jaxops._ops.counting.counts import CountArguments, Counts, jit_counting
 from jaxops._ops.segments.moments import MomentSpec, compute_moments
 from jaxops._ops.segments.reductions import Segments
 
@@ -38,11 +38,11 @@ def reduce_segments(
     if spec.reduction == "sum":
         results, overflows, _ = segments.sum_values(values)
     elif spec.reduction in ("min", "max"):
-        results = _find_extrema(spec, options, values, ids, where)
+        results = _find_extrema(spec.reduction == "max", segments, values)
     else:
         counts = segments.count_elements()
-        moment_spec = MomentSpec(spec.segment_count, options, spec.reduction, spec.dtype)
-        results = compute_moments(moment_spec, values, ids, where, jnp.maximum(counts, 1)).values
+        moment_spec = MomentSpec(spec.reduction, spec.dtype)
+        results = compute_moments(moment_spec, segments, values, jnp.maximum(counts, 1)).values
         if fill_value is None:
             results = invalid_values.fill_invalid(counts == 0, results)
     results = jnp.moveaxis(results, -1, 0)
@@ -53,29 +53,21 @@ def reduce_segments(
     return Counts(results, overflows, [])
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _find_extrema(
-    spec: SegmentSpec, options: CountOptions, values: Array, ids: Array, where: Array | None
-) -> Array:
-    segments = Segments(spec.segment_count, options, ids, where)
-    return segments.find_extrema(values, spec.reduction == "max")
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _find_extrema(is_maximum: bool, segments: Segments, values: Array) -> Array:
+    return segments.find_extrema(values, is_maximum)
 
 
 @_find_extrema.defjvp
 @tracing.use_standard_promotion()
 def _compute_extrema_jvp(
-    spec: SegmentSpec,
-    options: CountOptions,
-    primals: tuple[Array, Array, Array | None],
-    tangents: tuple[Array, ...],
+    is_maximum: bool, primals: tuple[Segments, Array], tangents: tuple[Segments, Array]
 ) -> tuple[Array, Array]:
     """The tangent is a mean over the elements that tie for the extremum."""
-    result = _find_extrema(spec, options, *primals)
-    values, ids, where = primals
-    segments = Segments(spec.segment_count, options, ids, where)
+    (segments, values), result = primals, _find_extrema(is_maximum, *primals)
     extrema = segments.gather_results(floats.widen_to_float32(lax.stop_gradient(result)))
     values = lax.stop_gradient(values)
     is_tied = sort_keys.compare_floats(operator.eq, values, extrema) | jnp.isnan(values)
-    tangent = jnp.where(is_tied, tangents[0].astype(extrema.dtype), 0)
+    tangent = jnp.where(is_tied, tangents[1].astype(extrema.dtype), 0)
     counts = jnp.maximum(segments.count_elements(is_tied), 1)
     return result, segments.average_tangents(tangent, counts).astype(result.dtype)

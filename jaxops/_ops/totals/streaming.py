@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxops._algorithms.binning import operation as binning
 from jaxops._algorithms.binning.bins import BinArrays, BinSpec, compute_bins
-from jaxops._algorithms.binning.operation import BinOperands, BinOutputs, TableSpec
+from jaxops._algorithms.binning.min_max import Column
+from jaxops._algorithms.binning.operation import BinOperands, Bins, TableSpec
 from jaxops._algorithms.histogram.bin_mappers import ThresholdMapper
 from jaxops._core import dispatch, invalid_values, sharding, tracing
 from jaxops._core.deferred import call_deferred
@@ -55,19 +56,19 @@ class HistogramLeaves(NamedTuple):
 
 def _compute_stored_bins(
     spec: BinSpec, data_dtype: np.dtype, edge_dtype: np.dtype, value_words: Array
-) -> BinOutputs:
+) -> Bins:
     """Leading axes of `value_words` are those of a stack of histograms."""
     table_spec = TableSpec(spec.bin_count, data_dtype, edge_dtype, None, spec.lookup)
     compute = _compute_from_edge_words if spec.has_edges else _compute_from_bound_words
     return call_deferred(compute, table_spec, value_words, value_words.ndim - 2)
 
 
-def _compute_from_edge_words(spec: TableSpec, words: Array) -> BinOutputs:
+def _compute_from_edge_words(spec: TableSpec, words: Array) -> Bins:
     outputs = binning.compute_explicit_bins(spec, *DoubleDouble.from_words(words))
     return outputs._replace(edges=floats.from_float64(outputs.edges, spec.edge_dtype))
 
 
-def _compute_from_bound_words(spec: TableSpec, words: Array) -> BinOutputs:
+def _compute_from_bound_words(spec: TableSpec, words: Array) -> Bins:
     return binning.compute_table(spec, BinOperands(None, *words))
 
 
@@ -97,6 +98,7 @@ def stack_bounds(low: Array, high: Array) -> Array:
 def encode_unvalidated_bins(spec: BinSpec, kind: BinsKind, value_words: Array) -> Array:
     """Invalid bins are encoded as zeros, which flags the histogram even after `reset`."""
     _, edges, is_invalid, *_ = _compute_stored_bins(spec, _FLOAT32, _FLOAT32, value_words)
+    assert is_invalid is not None
     if not spec.has_edges:
         is_invalid |= (value_words[..., 0, :] == value_words[..., 1, :]).all(-1)
     if spec.error_message is not None:
@@ -149,7 +151,7 @@ def _compute_table(spec: BinSpec, data_dtype: np.dtype, encoded_bins: Array) -> 
         spec, arrays = spec._replace(has_edges=True), BinArrays(bins.get_float32_edges())
     else:
         arrays = BinArrays(None, *bins.get_value_words(spec))
-    return bins.digits, compute_bins(spec, arrays, jnp.zeros((0, 1), data_dtype)).table
+    return bins.digits, compute_bins(spec, arrays, Column(jnp.zeros((0, 1), data_dtype))).table
 
 
 @tracing.jit_implementation(0)

@@ -26,7 +26,6 @@ from jaxops._ops.totals.streaming import OUTLIER_COUNT, HistogramLeaves, encode_
 from jaxops._ops.totals.tally_api import Tally
 from jaxops._ops.totals.total_leaves import StateDict
 
-_REAL: tuple[validation.Kind, ...] = ("integer", "float")
 _RANGE_MESSAGE = (
     "StreamingHistogram.empty: a count in `bins` needs finite `min` < `max`, got {}. "
     "Pass both, or pass edges."
@@ -116,7 +115,7 @@ class StreamingHistogram(FlaxSerializable):
         """Adds the unmasked elements of `x`, binned as by `histogram`, whose keywords these are."""
         op = "StreamingHistogram.add"
         leaves = self._get_unstacked_leaves(op)
-        x = validation.validate_array(op, "x", x, _REAL)
+        x = validation.validate_array(op, "x", x, validation.NUMBER_KINDS)
         sizes, keywords = (leaves.spec.bin_count,), (None, where, None, axis_name, implementation)
         arguments = validate_count_arguments(op, ("x", "bins"), x.shape, sizes, *keywords)
         x, (options, _, mask) = pad_count_arguments(x.shape, x, arguments)

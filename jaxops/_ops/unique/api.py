@@ -1,5 +1,7 @@
 """Distinct values."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,9 +9,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._algorithms.truncation import truncate_arrays
-from jaxops._core import dispatch, tracing, validation
-from jaxops._ops.unique.distinct import UniqueSpec, find_unique
+from jaxops._core import tracing, validation
+from jaxops._ops import slices
+from jaxops._ops.unique.distinct import find_unique
 
 _MAX_UPPER_RANGE = 2**31 - 1
 
@@ -65,21 +67,11 @@ def unique_all(
       >>> [a.tolist() for a in jaxops.unique_all(tokens, size=3, upper_range=10)]
       [[2, 7, 0], [1, 0, -1], [1, 0, 1, -1], [1, 2, 0], 2]
     """
-    op, dtype = "unique_all", tracing.get_default_int()
-    x, where, axis, upper_range = _validate_input(op, x, where, axis, upper_range)
-    length, slice_shape = validation.get_slice_layout(x.shape, axis)
-    validation.check_count_fits_dtype(op, "x", length, dtype)
-    if size is None:
-        size = _get_max_size(x, axis, upper_range)
-    else:
-        size = validation.validate_output_length(op, size, slice_shape)
-    fill_value = validation.validate_fill_value(op, fill_value, x.dtype, slice_shape)
-    outputs = ("indices", "inverse", "counts", "unique_count")
-    spec = UniqueSpec(
-        size, axis, upper_range, dtype, outputs, dispatch.create_request(op, implementation)
-    )
-    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
-        return Unique._make(find_unique(spec, x, where, fill_value))
+    keywords = (where, fill_value, axis, implementation)
+    find, spec, arrays = _validate_arguments("unique_all", x, upper_range, size, *keywords)
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(arrays.x):
+        outputs = find(spec, arrays)
+    return Unique(num_unique=outputs.pop("flag_count"), **outputs)
 
 
 def unique(
@@ -124,68 +116,37 @@ def unique(
       >>> jaxops.unique(jnp.array([[1, 2], [0, 9], [1, 2]]), axis=0).tolist()
       [[0, 9], [1, 2]]
     """
-    op = "unique"
-    x, where, axis, upper_range = _validate_input(op, x, where, axis, upper_range)
-    length, slice_shape = validation.get_slice_layout(x.shape, axis)
-    index_dtype = tracing.get_default_int()
-    if dtype is not None:
-        index_dtype = validation.validate_dtype(op, dtype, ("integer",))
-    validation.check_count_fits_dtype(op, "x", length, index_dtype)
-    flags = {
-        "indices": validation.validate_static_bool(op, "return_index", return_index),
-        "inverse": validation.validate_static_bool(op, "return_inverse", return_inverse),
-        "counts": validation.validate_static_bool(op, "return_counts", return_counts),
-    }
-    names = tuple(name for name, is_requested in flags.items() if is_requested)
-    fill_value = validation.validate_fill_value(op, fill_value, x.dtype, slice_shape)
-    spec = UniqueSpec(
-        0, axis, upper_range, index_dtype, names, dispatch.create_request(op, implementation)
+    keywords = (where, fill_value, axis, implementation, dtype)
+    find, spec, arrays = _validate_arguments("unique", x, upper_range, size, *keywords)
+    spec = slices.request_outputs(
+        spec, indices=return_index, inverse=return_inverse, counts=return_counts
     )
-    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
-        if size is not None:
-            size = validation.validate_output_length(op, size, slice_shape)
-            outputs = find_unique(spec._replace(size=size), x, where, fill_value)
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(arrays.x):
+        if size is None:
+            outputs = slices.list_without_padding(find, spec, arrays, counts_first=False)
         else:
-            validation.check_concrete(op, "size", x, where)
-            size = _get_max_size(x, axis, upper_range)
-            spec = spec._replace(size=size, requested_outputs=(*names, "unique_count"))
-            with tracing.eager_if_concrete():
-                zero: Any = np.zeros((), x.dtype)  # `fill_value` may be traced, and is not needed
-                padded = find_unique(spec, x, where, zero)
-                size = int(jax.device_get(padded.unique_count))
-                values, indices, counts = truncate_arrays(
-                    size, axis or 0, (padded.values, padded.indices, padded.counts)
-                )
-            outputs = padded._replace(values=values, indices=indices, counts=counts)
-    return (outputs.values, *(getattr(outputs, n) for n in names)) if names else outputs.values
+            outputs = find(spec, arrays)
+    return slices.convert_to_result(spec, outputs)
 
 
-def _validate_input(
-    op: str, x: object, where: object, axis: int | None, upper_range: int | None
-) -> tuple[Array, Array | None, int | None, int | None]:
-    """Returns the four arguments. `axis` is None unless the slices have an axis."""
+def _validate_arguments(
+    op: str, x: Any, upper_range: int | None, size: int | None, *keywords: Any
+) -> tuple[Callable[..., dict[str, Array]], slices.SliceSpec, slices.SliceArrays]:
+    """`keywords` are those of `validate_slice_arguments`."""
     kinds = validation.ANY_KIND if upper_range is None else validation.ID_KINDS
     x = validation.validate_array(op, "x", x, kinds)
-    axis = None if axis is None else validation.validate_axis(op, axis, x.ndim)
-    where = validation.validate_slice_mask(op, "where", where, x.shape, axis)
-    axis = None if x.ndim == 1 else axis
-    if upper_range is None:
-        return x, where, axis, None
-    upper_range = validation.validate_static_int(op, "upper_range", upper_range)  # never symbolic
-    upper_range = validation.validate_size(op, "upper_range", upper_range, 0, _MAX_UPPER_RANGE)
-    if axis is not None:
-        raise ValueError(
-            f"{op}: `upper_range` does not apply to slices, got {upper_range} with axis {axis}. "
-            "Omit one of the two."
-        )
-    return x, where, None, min(upper_range, validation.get_integer_range(x.dtype)[1] + 1)
-
-
-def _get_max_size(x: Array, axis: int | None, upper_range: int | None) -> int:
-    """An upper bound on the number of distinct values or slices."""
-    if axis is not None:
-        return x.shape[axis]
+    spec, arrays = slices.validate_slice_arguments(op, x, size, *keywords)
     bits = 1 if x.dtype == np.bool_ else jax.dtypes.itemsize_bits(x.dtype)
-    if upper_range is None and bits >= 32:
-        return x.size
-    return jax.core.min_dim(x.size, 2**bits if upper_range is None else upper_range)
+    max_size = 2**bits if bits < 32 and spec.axis is None else None
+    if upper_range is not None:
+        upper_range = validation.validate_static_int(op, "upper_range", upper_range)  # not symbolic
+        upper_range = validation.validate_size(op, "upper_range", upper_range, 0, _MAX_UPPER_RANGE)
+        if spec.axis is not None:
+            raise ValueError(
+                f"{op}: `upper_range` does not apply to slices, got {upper_range} with axis "
+                f"{spec.axis}. Omit one of the two."
+            )
+        max_size = upper_range = min(upper_range, validation.get_integer_range(x.dtype)[1] + 1)
+    if size is None and max_size is not None:
+        spec = spec._replace(size=jax.core.min_dim(x.size, max_size))
+    return functools.partial(find_unique, upper_range), spec, arrays

@@ -8,7 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._algorithms.compaction.operation import Compaction, CompactionOperands
+from jaxops._algorithms.compaction.operation import (
+    Compaction,
+    CompactionOperands,
+    CompactionOutputs,
+)
 from jaxops._algorithms.compaction.predicates import IsNonzero, IsRunStart, Predicate
 from jaxops._algorithms.sort import columns
 from jaxops._core.dispatch import ImplementationRequest
@@ -23,18 +27,10 @@ class UniqueOperands(NamedTuple):
     mask: Array | None  # [..., length]
 
 
-class UniqueOutputs(NamedTuple):
-    # [..., size], with arbitrary padding. None unless the keys determine the values: those of
-    # floats lack the sign of a zero, and a gather from `x` has a gradient.
-    values: Array | None
-    indices: Array  # [..., size]
-    inverse: Array  # [..., length]
-    counts: Array  # [..., size]
-    unique_count: Array  # [...]
-
-
 @dataclasses.dataclass(frozen=True)
-class UniqueBySorting(Operation[UniqueOperands, UniqueOutputs]):
+class UniqueBySorting(Operation[UniqueOperands, CompactionOutputs]):
+    """It has no `values` unless the keys determine them: those of floats lack the sign of 0."""
+
     size: int
     upper_range: int | None
     index_dtype: np.dtype
@@ -43,14 +39,16 @@ class UniqueBySorting(Operation[UniqueOperands, UniqueOutputs]):
     is_piecewise_constant = True
 
     def get_output_types(self, operands: UniqueOperands) -> tuple[Any, ...]:
-        x, shapes = operands.x, [(self.size,), operands.x.shape[-1:], (self.size,), ()]
+        x, shapes = operands.x, [(self.size,), (self.size,), operands.x.shape[-1:], ()]
         has_values = x.shape[-2] == 1 and not jnp.issubdtype(x.dtype, jnp.inexact)
-        return UniqueOutputs._make(
+        return CompactionOutputs._make(
             [jax.ShapeDtypeStruct((self.size,), x.dtype) if has_values else None]
             + [jax.ShapeDtypeStruct(shape, self.index_dtype) for shape in shapes]
         )
 
-    def compute_outputs(self, context: LoweringContext, operands: UniqueOperands) -> UniqueOutputs:
+    def compute_outputs(
+        self, context: LoweringContext, operands: UniqueOperands
+    ) -> CompactionOutputs:
         types, batch_shape = context.output_types, context.batch_shape
         if 0 in (*batch_shape, operands.x.shape[-1]):
             zeros = context.unflatten_rows({})
@@ -70,7 +68,9 @@ class UniqueBySorting(Operation[UniqueOperands, UniqueOutputs]):
             CompactionOperands(run_keys, None, fill_value, values),
             context.axes,
             target=context.target,
-            unused_outputs=[name for name, x in types._asdict().items() if x is None],
+            unused_outputs=[
+                name for name, x in types._asdict().items() if x is None and name != "flag_count"
+            ],
         )
 
         # The columns that are not kept form the last run.
@@ -89,4 +89,4 @@ class UniqueBySorting(Operation[UniqueOperands, UniqueOutputs]):
             inverse = inverse if is_kept is None else jnp.where(is_kept, inverse, -1)
         if types.counts is not None:
             counts = jnp.where(is_value, runs.counts, 0)
-        return UniqueOutputs._make((values, indices, inverse, counts, unique_count))
+        return CompactionOutputs._make((values, indices, counts, inverse, unique_count))
