@@ -1,5 +1,7 @@
 """Exact, fast counting, histograms, quantiles, unique, runs and grouping for JAX."""
 
+import sys
+
 from jaxops._core.validation import RangeError
 from jaxops._ops.comparison.api import (
     equal,
@@ -27,6 +29,13 @@ from jaxops._ops.totals.tally_api import Tally
 from jaxops._ops.unique.api import Unique, unique, unique_all
 
 __version__ = "0.3.0.dev0"
+
+# A pickle names the module of each class. These are the modules in pickles of version 0.2.0.
+sys.modules.update(
+    {f"jaxops._ops.{x}": sys.modules[__name__] for x in ("masks", "streaming", "tally")}
+)
+for _class in (AlignedGroups, Groups, Runs, Unique):
+    setattr(sys.modules[_class.__module__.removesuffix(".api")], _class.__name__, _class)
 
 __all__ = [
     "AlignedGroups",

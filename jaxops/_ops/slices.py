@@ -87,13 +87,29 @@ def request_outputs(spec: SliceSpec, **flags: object) -> SliceSpec:
     return spec._replace(output_names=tuple(names))
 
 
-def list_without_padding(
+def list_slices(
+    find: Callable[..., dict[str, Array]],
+    spec: SliceSpec,
+    arrays: SliceArrays,
+    has_size: bool,
+    name: str | None,
+    counts_first: bool = False,
+) -> Any:
+    """The values that `find(spec, arrays)` lists, or a tuple of them and the requested outputs."""
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(arrays.x):
+        outputs = (
+            find(spec, arrays)
+            if has_size
+            else _list_without_padding(find, spec, arrays, counts_first)
+        )
+    values, *others = map(outputs.get, spec.output_names)
+    return (values, *others) if others else values
+
+
+def _list_without_padding(
     find: Callable[..., dict[str, Array]], spec: SliceSpec, arrays: SliceArrays, counts_first: bool
 ) -> dict[str, Array]:
-    """Calls `find(spec, arrays)` on concrete data, and cuts its outputs to their true size.
-
-    If `counts_first`, a first call only counts, so that `spec.size` can be reduced.
-    """
+    """Cuts the outputs to their true size. If `counts_first`, a first call reduces `spec.size`."""
     validation.check_concrete(spec.request.op, "size", arrays.x, arrays.mask)
     # `fill_value` may be traced, and is not needed.
     arrays = arrays._replace(fill_value=np.zeros((), arrays.x.dtype))  # type: ignore[arg-type]
@@ -107,12 +123,6 @@ def list_without_padding(
         size = int(jax.device_get(outputs.pop("flag_count")))
         padded = {name: x for name, x in outputs.items() if name != "inverse"}
         return outputs | truncate_arrays(size, spec.axis or 0, padded)
-
-
-def convert_to_result(spec: SliceSpec, outputs: dict[str, Array]) -> Any:
-    """The values alone, or a tuple of them and the requested outputs."""
-    values, *others = map(outputs.get, spec.output_names)
-    return (values, *others) if others else values
 
 
 @tracing.jit_implementation(0, 1)

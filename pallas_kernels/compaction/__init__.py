@@ -9,7 +9,7 @@ from pallas_kernels.compaction.mosaic_plan import plan_launch
 from pallas_kernels.compaction.problem import CompactionProblem
 from pallas_kernels.dtypes import get_unsupported_dtype_reason
 from pallas_kernels.gpu_spec import GpuSpec
-from pallas_kernels.mosaic.support import BaseMosaicKernel
+from pallas_kernels.mosaic.support import BaseMosaicKernel, get_short_rows_reason
 from pallas_kernels.sizes import select_index_dtype
 
 
@@ -24,14 +24,9 @@ class MosaicKernel(BaseMosaicKernel[CompactionProblem, dict[str, Array]]):
         return get_unsupported_dtype_reason(problem.keys.dtype, problem.fill_value.dtype)
 
     def get_slowdown_reason(self, problem: CompactionProblem, gpu: GpuSpec) -> str | None:
-        if (
-            problem.row_length < self.config.min_row_length
-            and problem.row_count > self.config.max_short_row_count
-        ):
-            return f"rows of fewer than {self.config.min_row_length} elements leave most lanes idle"
         if problem.output_types.keys() <= {"flag_count"}:
             return "XLA counts the flags in a fused reduction"
-        return None
+        return get_short_rows_reason(problem.row_count, problem.row_length)
 
     def run(self, problem: CompactionProblem, gpu: GpuSpec) -> dict[str, Array]:
         from pallas_kernels.compaction.mosaic import compact

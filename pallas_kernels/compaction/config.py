@@ -21,6 +21,3 @@ class MosaicConfig:
     min_cached_bytes: int = 1 << 25
     # Reasoned: with a warp per row, this many rows give each SM half of the warps above.
     min_single_pass_rows_per_sm: int = 16
-    # Reasoned: a shorter row leaves lanes idle. That matters once the rows fill the GPU.
-    min_row_length: int = 32
-    max_short_row_count: int = 1024

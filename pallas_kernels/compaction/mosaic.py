@@ -29,10 +29,9 @@ from pallas_kernels.compaction.tile import (
 )
 from pallas_kernels.gpu_spec import GpuSpec
 from pallas_kernels.mosaic import block, launch, memory, thread, warp
-from pallas_kernels.mosaic.inline import convert_scalar
+from pallas_kernels.mosaic.inline import ZERO, convert_scalar
 from pallas_kernels.mosaic.support import WARP_SIZE
 
-_ZERO = convert_scalar(0, np.int32)
 _PER_FLAG_OUTPUTS = ("values", "indices", "counts")
 
 
@@ -85,7 +84,7 @@ def compact(
     create_warp = functools.partial(_Warp, problem, config, plan)
     if plan.is_single_pass:
         return launch_kernel(
-            lambda inputs, outputs, scratch: create_warp(inputs, scratch).compact_row(outputs),
+            lambda *refs: create_warp(*refs).compact_row(),
             name="compact_rows",
             inputs=inputs,
             outputs=problem.output_types,
@@ -99,7 +98,7 @@ def compact(
     )
     cache_type = ShapeDtypeStruct((*tiles_shape, plan.cached_values_per_tile), problem.keys.dtype)
     first_pass = launch_kernel(
-        lambda inputs, outputs, scratch: create_warp(inputs, scratch).count_flags(outputs),
+        lambda inputs, outputs, scratch: create_warp(inputs, {}, scratch).count_flags(outputs),
         name="count_flags",
         inputs=inputs._replace(values=None),
         outputs=_FirstPass(
@@ -111,9 +110,7 @@ def compact(
         scratch=scratch._replace(stops=None),
     )
     return launch_kernel(
-        lambda refs, outputs, scratch: create_warp(refs[0], scratch).write_flagged(
-            refs[1], outputs
-        ),
+        lambda inputs, *refs: create_warp(inputs[0], *refs).write_flagged(inputs[1]),
         name="write_flagged",
         inputs=(inputs, first_pass),
         outputs=problem.output_types,
@@ -130,10 +127,11 @@ class _Warp:
         config: MosaicConfig,
         plan: LaunchPlan,
         inputs: InputRefs,
+        outputs: dict[str, jax.Ref],
         scratch: _Scratch[jax.Ref],
     ) -> None:
         self._problem, self._config, self._plan = problem, config, plan
-        self._inputs, self._scratch = inputs, scratch
+        self._inputs, self._outputs, self._scratch = inputs, outputs, scratch
         self._lane, self._block = warp.get_lane_index(), thread.get_block_index()
         self._grid_warp = self._block * config.warps_per_block + warp.get_warp_index()
         self._warps_per_row = (
@@ -147,16 +145,16 @@ class _Warp:
             self._first_tile + plan.tiles_per_warp, np.int32(self._tile_count)
         )
 
-    def compact_row(self, outputs: dict[str, jax.Ref]) -> None:
+    def compact_row(self) -> None:
         def compact_tile(index: Array, prefix: _Prefix) -> _Prefix:
             tile = self._get_tile(index)
-            return self._write_tile(tile, tile.compute_words(), prefix, outputs)
+            return self._write_tile(tile, tile.compute_words(), prefix)
 
         @pl.when(self._row < self._problem.row_count)
         def _() -> None:
-            prefix = self._fold_tiles(compact_tile, _Prefix(_ZERO, _ZERO))
-            self._write_last_count(prefix, outputs)
-            self._write_padding(prefix.flag_count, outputs)
+            prefix = self._fold_tiles(compact_tile, _Prefix(ZERO, ZERO))
+            self._write_last_count(prefix)
+            self._write_padding(prefix.flag_count)
 
     def count_flags(self, outputs: _FirstPass[jax.Ref]) -> None:
         def count_tile(index: Array, lane_prefix: _Prefix) -> _Prefix:
@@ -172,17 +170,17 @@ class _Warp:
                 self._update_last_index(tile, words.flags, lane_prefix.last_index),
             )
 
-        lane_prefix = self._fold_tiles(count_tile, _Prefix(_ZERO, _ZERO))
+        lane_prefix = self._fold_tiles(count_tile, _Prefix(ZERO, ZERO))
         for i, reduction in enumerate(_PREFIX_REDUCTIONS):
             # With the warp's total in its last lane, the first lane gets the exclusive scan.
             total = warp.reduce_warp(reduction, lane_prefix[i])
-            total = lax.select(self._lane == WARP_SIZE - 1, total, _ZERO)
+            total = lax.select(self._lane == WARP_SIZE - 1, total, ZERO)
             scan, block_total = block.scan_block(reduction, total, self._scratch.partials[i])
             memory.store(outputs.warp_prefixes, 2 * self._grid_warp + i, scan, self._lane == 0)
             is_first_thread = thread.get_thread_index() == 0
             memory.store(outputs.block_totals, 2 * self._block + i, block_total, is_first_thread)
 
-    def write_flagged(self, first_pass: _FirstPass[jax.Ref], outputs: dict[str, jax.Ref]) -> None:
+    def write_flagged(self, first_pass: _FirstPass[jax.Ref]) -> None:
         def load_words(index: Array) -> TileWords[Array]:
             word_index = self._get_word_index(lax.min(index, np.int32(self._tile_count - 1)))
             return jax.tree.map(lambda ref: memory.load(ref, word_index), first_pass.words)
@@ -191,17 +189,17 @@ class _Warp:
             index: Array, carry: tuple[_Prefix, TileWords[Array]]
         ) -> tuple[_Prefix, TileWords[Array]]:
             (prefix, words), next_words = carry, load_words(index + 1)  # hides the load's latency
-            tile = self._get_tile(index)
-            return self._write_tile(
-                tile, words, prefix, outputs, first_pass.cached_values
-            ), next_words
+            prefix = self._write_tile(
+                self._get_tile(index), words, prefix, first_pass.cached_values
+            )
+            return prefix, next_words
 
         first_words = load_words(self._first_tile)
         prefix, row_flag_count = self._sum_earlier_warps(first_pass)
         if first_pass.words is not None:
             prefix, _ = self._fold_tiles(write_tile, (prefix, first_words))
-            self._write_last_count(prefix, outputs)
-        self._write_padding(row_flag_count, outputs)
+            self._write_last_count(prefix)
+        self._write_padding(row_flag_count)
 
     def _get_tile(self, index: Array) -> Tile:
         return Tile(self._problem, self._config, self._inputs, self._row, index)
@@ -229,8 +227,7 @@ class _Warp:
         @pl.when((flags.total > 0) & (flags.total <= self._plan.cached_values_per_tile))
         def _() -> None:
             get_offset = tile.list_offsets(flags, self._scratch.starts)
-            read_value = lambda rank: tile.load_value(get_offset(rank))  # noqa: E731
-            tile.copy_values(read_value, flags.total, cache_ref, self._get_cache_start(tile))
+            tile.gather_values(get_offset, flags.total, cache_ref, self._get_cache_start(tile))
 
     def _sum_earlier_warps(self, first_pass: _FirstPass[jax.Ref]) -> tuple[_Prefix, Array]:
         """Returns the summary of the row before this warp, and the row's flag count."""
@@ -240,8 +237,8 @@ class _Warp:
             count, last_index = memory.load_vector(first_pass.block_totals, 2 * index, 2)
             is_earlier = index < self._block
             return (
-                sums[0] + lax.select(is_earlier, count, _ZERO),
-                lax.max(sums[1], lax.select(is_earlier, last_index, _ZERO)),
+                sums[0] + lax.select(is_earlier, count, ZERO),
+                lax.max(sums[1], lax.select(is_earlier, last_index, ZERO)),
                 sums[2] + count,
             )
 
@@ -251,7 +248,7 @@ class _Warp:
             first_block + self._plan.blocks_per_row,
             self._config.warps_per_block * WARP_SIZE,
             add_block,
-            (_ZERO, _ZERO, _ZERO),
+            (ZERO, ZERO, ZERO),
         )
         partials = self._scratch.partials
         count = block.reduce_block("add", sums[0], partials[0])
@@ -260,25 +257,18 @@ class _Warp:
         return _Prefix(count + in_block.flag_count, lax.max(last_index, in_block.last_index)), total
 
     def _write_tile(
-        self,
-        tile: Tile,
-        words: TileWords[Array],
-        prefix: _Prefix,
-        outputs: dict[str, jax.Ref],
-        cache_ref: jax.Ref | None = None,
+        self, tile: Tile, words: TileWords[Array], prefix: _Prefix, cache_ref: jax.Ref | None = None
     ) -> _Prefix:
         """Writes the outputs of `tile`, and returns `prefix` extended over it."""
         flags, last_index = rank_bits(words.flags), prefix.last_index
-        if "inverse" in outputs:
-            tile.write_inverse(flags, words.mask, prefix.flag_count, outputs["inverse"])
+        if "inverse" in self._outputs:
+            tile.write_inverse(flags, words.mask, prefix.flag_count, self._outputs["inverse"])
         if self._problem.requests(*_PER_FLAG_OUTPUTS):
             # At equality, the last run within `size` may still stop in this tile.
             pl.when(prefix.flag_count <= self._problem.size)(
-                lambda: self._write_per_flag_outputs(
-                    tile, flags, words.mask, prefix, outputs, cache_ref
-                )
+                lambda: self._write_per_flag_outputs(tile, flags, words.mask, prefix, cache_ref)
             )
-        if "counts" in outputs:
+        if "counts" in self._outputs:
             last_index = warp.reduce_warp(
                 "max", self._update_last_index(tile, words.flags, last_index)
             )
@@ -290,7 +280,6 @@ class _Warp:
         flags: BitRanks,
         mask: Array | None,
         prefix: _Prefix,
-        outputs: dict[str, jax.Ref],
         cache_ref: jax.Ref | None,
     ) -> None:
         get_offset = tile.list_offsets(flags, self._scratch.starts)
@@ -299,25 +288,24 @@ class _Warp:
 
         def write_index(rank: Array) -> None:
             index = output_start + rank.astype(np.int64)
-            memory.store(outputs["indices"], index, tile.start + get_offset(rank))
+            memory.store(self._outputs["indices"], index, tile.start + get_offset(rank))
 
         def gather_values() -> None:
-            read_value = lambda rank: tile.load_value(get_offset(rank))  # noqa: E731
-            tile.copy_values(read_value, count, outputs["values"], output_start)
+            tile.gather_values(get_offset, count, self._outputs["values"], output_start)
 
         def copy_cached_values() -> None:
             start = self._get_cache_start(tile)
             read_value = lambda rank: memory.load(cache_ref, start + rank.astype(np.int64))  # noqa: E731
-            tile.copy_values(read_value, count, outputs["values"], output_start)
+            tile.copy_values(read_value, count, self._outputs["values"], output_start)
 
-        if "indices" in outputs:
+        if "indices" in self._outputs:
             thread.for_range(self._lane, count, WARP_SIZE, write_index)
-        if "counts" in outputs:
-            self._write_counts(tile, flags, mask, get_offset, prefix, outputs["counts"])
+        if "counts" in self._outputs:
+            self._write_counts(tile, flags, mask, get_offset, prefix)
         if cache_ref is not None:
             is_cached = flags.total <= self._plan.cached_values_per_tile
             lax.cond(is_cached, copy_cached_values, gather_values)
-        elif "values" in outputs:
+        elif "values" in self._outputs:
             gather_values()
 
     def _write_counts(
@@ -327,15 +315,11 @@ class _Warp:
         mask: Array | None,
         get_start_offset: Callable[[Array], Array],
         prefix: _Prefix,
-        counts_ref: jax.Ref,
     ) -> None:
         """Writes the length of each run that stops in `tile`. The first may start before it."""
         if mask is None or self._scratch.stops is None:
-            stops, get_stop_offset, open_run_count = (
-                flags,
-                get_start_offset,
-                convert_scalar(1, np.int32),
-            )
+            stops, get_stop_offset = flags, get_start_offset
+            open_run_count = convert_scalar(1, np.int32)
         else:
             stops = rank_bits(tile.find_run_stops(flags.word, mask))
             get_stop_offset = tile.list_offsets(stops, self._scratch.stops)
@@ -344,17 +328,17 @@ class _Warp:
 
         def write_count(rank: Array) -> None:
             start_rank, run = rank - open_run_count, first_run + rank
-            start_offset = get_start_offset(lax.max(start_rank, _ZERO))
+            start_offset = get_start_offset(lax.max(start_rank, ZERO))
             start_offset = lax.select(start_rank < 0, prefix.last_index - tile.start, start_offset)
             count = get_stop_offset(rank) - start_offset
-            memory.store(counts_ref, self._get_output_index(run), count, run >= 0)
+            memory.store(self._outputs["counts"], self._get_output_index(run), count, run >= 0)
 
         stop_count = lax.min(stops.total, self._problem.size - first_run)
         thread.for_range(self._lane, stop_count, WARP_SIZE, write_count)
 
-    def _write_last_count(self, prefix: _Prefix, outputs: dict[str, jax.Ref]) -> None:
+    def _write_last_count(self, prefix: _Prefix) -> None:
         """The warp with the row's last tile writes the length of a run that reaches its end."""
-        if "counts" not in outputs:
+        if "counts" not in self._outputs:
             return
         length, run = self._problem.row_length, prefix.flag_count - 1
         is_owner = self._row_warp == (self._tile_count - 1) // self._plan.tiles_per_warp
@@ -364,13 +348,13 @@ class _Warp:
                 self._inputs.mask, get_flat_index(self._row, length, length - 1)
             )
         count = length - prefix.last_index
-        memory.store(outputs["counts"], self._get_output_index(run), count, is_required)
+        memory.store(self._outputs["counts"], self._get_output_index(run), count, is_required)
 
-    def _write_padding(self, flag_count: Array, outputs: dict[str, jax.Ref]) -> None:
+    def _write_padding(self, flag_count: Array) -> None:
         """The warps of a row share its padding, and the first writes `flag_count`."""
         problem, row_thread = self._problem, self._row_warp * WARP_SIZE + self._lane
-        if "flag_count" in outputs:
-            memory.store(outputs["flag_count"], self._row, flag_count, row_thread == 0)
+        if "flag_count" in self._outputs:
+            memory.store(self._outputs["flag_count"], self._row, flag_count, row_thread == 0)
         fill_value = memory.load(
             self._inputs.fill_value, self._row if problem.fill_value.size > 1 else 0
         )
@@ -378,9 +362,9 @@ class _Warp:
 
         def write_fills(rank: Array) -> None:
             for name, fill in fills.items():
-                if name in outputs:
+                if name in self._outputs:
                     memory.store(
-                        outputs[name], self._get_output_index(rank), fill, rank >= flag_count
+                        self._outputs[name], self._get_output_index(rank), fill, rank >= flag_count
                     )
 
         # Starting at a multiple of the warp size keeps the stores of the first row aligned.

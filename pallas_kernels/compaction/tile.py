@@ -1,7 +1,7 @@
 """One warp's work on one tile of a row. Lane `i` holds the bits of elements `32 * i` onwards."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,10 +12,9 @@ from pallas_kernels.compaction.config import MosaicConfig
 from pallas_kernels.compaction.mosaic_plan import TILE_SIZE
 from pallas_kernels.compaction.problem import CompactionProblem
 from pallas_kernels.mosaic import memory, thread, warp
-from pallas_kernels.mosaic.inline import convert_scalar
+from pallas_kernels.mosaic.inline import ZERO
 from pallas_kernels.mosaic.support import WARP_SIZE
 
-_ZERO = convert_scalar(0, np.int32)
 # A list holds int16 offsets in a tile. Two elements of padding after each 64 put the lanes of a
 # fully flagged tile in different banks.
 LIST_SIZE = TILE_SIZE + TILE_SIZE // 32
@@ -114,7 +113,7 @@ class Tile:
                     mask = lax.select(is_owner, warp.ballot(masks[i]), mask)
             return TileWords(flags, mask)
 
-        empty = TileWords(_ZERO, None if inputs.mask is None else _ZERO)
+        empty = TileWords(ZERO, None if inputs.mask is None else ZERO)
         return thread.fold_range(0, step_count, unroll, evaluate_steps, empty)
 
     def _load_key(self, flat_index: Array) -> Array:
@@ -128,7 +127,7 @@ class Tile:
     def _get_tail_mask(self) -> Array:
         """The bits of this lane's elements that lie within the row."""
         remaining = self._problem.row_length - self.start - self._lane * 32
-        partial = (1 << lax.clamp(_ZERO, remaining, np.int32(31))) - 1
+        partial = (1 << lax.clamp(ZERO, remaining, np.int32(31))) - 1
         return lax.select(remaining >= 32, np.int32(-1), partial)
 
     def follows_unmasked(self) -> Array:
@@ -163,9 +162,12 @@ class Tile:
         warp.sync_warp()
         return lambda rank: memory.load(list_smem, get_list_index(rank)).astype(np.int32)
 
-    def load_value(self, offset: Array) -> Array:
-        values = self._inputs.keys if self._inputs.values is None else self._inputs.values
-        return memory.load(values, self._get_flat_index(offset))
+    def gather_values(self, get_offset: Callable[[Array], Array], *destination: Any) -> None:
+        """`copy_values` from the input, at each rank's offset in the tile."""
+        ref = self._inputs.keys if self._inputs.values is None else self._inputs.values
+        self.copy_values(
+            lambda x: memory.load(ref, self._get_flat_index(get_offset(x))), *destination
+        )
 
     def copy_values(
         self, read_value: Callable[[Array], Array], count: Array, ref: jax.Ref, flat_start: Array

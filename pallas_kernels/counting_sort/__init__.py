@@ -10,7 +10,7 @@ from pallas_kernels.counting_sort.mosaic_plan import plan_launch
 from pallas_kernels.counting_sort.problem import CountingSortProblem
 from pallas_kernels.dtypes import get_unsupported_dtype_reason
 from pallas_kernels.gpu_spec import GpuSpec
-from pallas_kernels.mosaic.support import BaseMosaicKernel
+from pallas_kernels.mosaic.support import BaseMosaicKernel, get_short_rows_reason
 from pallas_kernels.sizes import select_index_dtype
 
 
@@ -30,12 +30,7 @@ class MosaicKernel(BaseMosaicKernel[CountingSortProblem, dict[str, Array]]):
     def get_slowdown_reason(self, problem: CountingSortProblem, gpu: GpuSpec) -> str | None:
         if problem.group_count > self.config.max_fast_group_count:
             return f"more than {self.config.max_fast_group_count} groups need too many counters"
-        if (
-            problem.row_length < self.config.min_row_length
-            and problem.row_count > self.config.max_short_row_count
-        ):
-            return f"rows of fewer than {self.config.min_row_length} ids leave most threads idle"
-        return None
+        return get_short_rows_reason(problem.row_count, problem.row_length)
 
     def run(self, problem: CountingSortProblem, gpu: GpuSpec) -> dict[str, Array]:
         from pallas_kernels.counting_sort.mosaic import sort_ids

@@ -24,6 +24,3 @@ class MosaicConfig:
     uses_match_instruction: bool = False
     # Reasoned: with more groups, clearing and scanning the counters outweighs ranking the ids.
     max_fast_group_count: int = 2048
-    # Reasoned: a block has at least 128 threads. Idle ones matter once the rows fill the GPU.
-    min_row_length: int = 32
-    max_short_row_count: int = 1024

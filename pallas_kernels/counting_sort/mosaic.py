@@ -21,10 +21,8 @@ from pallas_kernels.counting_sort.mosaic_plan import LaunchPlan, Scratch
 from pallas_kernels.counting_sort.problem import CountingSortProblem
 from pallas_kernels.gpu_spec import GpuSpec
 from pallas_kernels.mosaic import block, launch, memory, thread, warp
-from pallas_kernels.mosaic.inline import convert_scalar
+from pallas_kernels.mosaic.inline import ZERO, convert_scalar
 from pallas_kernels.mosaic.support import WARP_SIZE
-
-_ZERO = convert_scalar(0, np.int32)
 
 
 class _Inputs[T](NamedTuple):
@@ -206,12 +204,12 @@ class _Ranker:
                 for block_index in (first + i * stride for i in range(unroll)):
                     index = lax.min(block_index, last_block) * group_count + group
                     count = memory.load(chunk_counts_ref, index)
-                    earlier += lax.select(block_index < chunk.block, count, _ZERO)
-                    total += lax.select(block_index <= last_block, count, _ZERO)
+                    earlier += lax.select(block_index < chunk.block, count, ZERO)
+                    total += lax.select(block_index <= last_block, count, ZERO)
                 return earlier, total
 
             earlier, total = thread.fold_range(
-                first_block + phase, last_block + 1, unroll * stride, add_batch, (_ZERO, _ZERO)
+                first_block + phase, last_block + 1, unroll * stride, add_batch, (ZERO, ZERO)
             )
             memory.update_atomically("add", self._smem.earlier_counts, group, earlier)
             memory.update_atomically("add", self._smem.sizes, group, total - earlier)
@@ -246,14 +244,14 @@ class _Ranker:
         def scan_batch(first: Array, carry: Array) -> Array:
             group = first + self._chunk.thread
             is_group = group < self._group_count
-            count = lax.cond(is_group, lambda: get_count(group), lambda: _ZERO)
+            count = lax.cond(is_group, lambda: get_count(group), lambda: ZERO)
             inclusive_sum, total = block.scan_block("add", count, self._smem.partials)
             pl.when(is_group)(lambda: use_sum(group, carry + inclusive_sum - count))
             if self._group_count > self._plan.thread_count:
                 block.sync_block()  # the next batch overwrites `partials`
             return carry + total
 
-        return thread.fold_range(0, self._group_count, self._plan.thread_count, scan_batch, _ZERO)
+        return thread.fold_range(0, self._group_count, self._plan.thread_count, scan_batch, ZERO)
 
     def _sort_tile(self, kept_count: Array, tile_start: Array) -> None:
         warp_length = self._plan.items_per_thread * WARP_SIZE
@@ -321,7 +319,7 @@ class _Ranker:
             rank = memory.load(self._smem.warp_counts, self._warp_counts_start + group)
             return total + lax.min(rank, memory.load(self._smem.sizes, group))
 
-        total = thread.fold_range(self._lane, self._group_count, WARP_SIZE, add_group, _ZERO)
+        total = thread.fold_range(self._lane, self._group_count, WARP_SIZE, add_group, ZERO)
         return warp.reduce_warp("add", total)
 
     def _find_peers(self, key: Array) -> Array:
@@ -331,7 +329,7 @@ class _Ranker:
         peers = convert_scalar(-1, np.int32)
         for bit in range(self._group_count.bit_length()):
             is_set = key & 1 << bit != 0
-            peers &= warp.ballot(is_set) ^ lax.select(is_set, _ZERO, np.int32(-1))
+            peers &= warp.ballot(is_set) ^ lax.select(is_set, ZERO, np.int32(-1))
         return peers
 
     def _rank_step(

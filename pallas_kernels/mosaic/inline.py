@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.experimental.mosaic.gpu as mgpu
@@ -17,6 +18,7 @@ from pallas_kernels._compat import READ_ONLY_REF
 # The splat layout means one register per thread. Mosaic never checks that the threads agree.
 _SCALAR_LAYOUT = plgpu.Layout.WG_SPLAT(())
 _READ_ONLY, _WRITABLE = plgpu.RefType(**READ_ONLY_REF), plgpu.RefType()
+ZERO = cast(Array, np.zeros((), np.int32))
 
 
 def call_inline(
@@ -45,6 +47,15 @@ def call_inline(
     ref_types = (_READ_ONLY if is_read_only else _WRITABLE,) * len(refs)
     arg_types = ref_types + (_SCALAR_LAYOUT,) * len(operands)
     return plgpu.inline_mgpu(arg_types=arg_types, return_type=result_types)(lower)(*refs, *operands)
+
+
+def call_intrinsic(name: str, dtype: DTypeLike, *operands: ArrayLike) -> Array:
+    """Adds one equation that returns `llvm.<name>(*operands)`, which has `dtype`."""
+
+    def emit(*values: ir.Value) -> list[ir.Value]:
+        return [emit_intrinsic(name, get_ir_type(dtype), *values)]
+
+    return call_inline(emit, operands, [dtype])[0]
 
 
 @functools.cache

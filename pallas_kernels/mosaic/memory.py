@@ -71,7 +71,7 @@ def load_vector(
             return [arith.cmpi(arith.CmpIPredicate.ne, x, zero) for x in elements]
         return elements
 
-    operands = [_convert_index(index), *_get_mask_operands(mask)]
+    operands = _list_operands(index, mask)
     return call_inline(emit, operands, [dtype] * vector_size, ref=ref, is_read_only=True)
 
 
@@ -85,8 +85,7 @@ def store(ref: jax.Ref, index: ArrayLike, value: ArrayLike, mask: Array | None =
         with _emit_guard(masks):
             llvm.store(value, _emit_pointer(base, index, dtype), alignment=dtype.itemsize)
 
-    operands = [_convert_index(index), convert_scalar(value, dtype), *_get_mask_operands(mask)]
-    call_inline(emit, operands, ref=ref)
+    call_inline(emit, _list_operands(index, mask, convert_scalar(value, dtype)), ref=ref)
 
 
 def update_atomically(
@@ -113,16 +112,12 @@ def update_atomically(
                 syncscope="block" if is_shared else "device",
             )
 
-    operands = [_convert_index(index), convert_scalar(value, dtype), *_get_mask_operands(mask)]
-    call_inline(emit, operands, ref=ref)
+    call_inline(emit, _list_operands(index, mask, convert_scalar(value, dtype)), ref=ref)
 
 
-def _convert_index(index: ArrayLike) -> Array:
-    return index if isinstance(index, Array) else convert_scalar(index, np.int32)
-
-
-def _get_mask_operands(mask: Array | None) -> list[Array]:
-    return [] if mask is None else [mask]
+def _list_operands(index: ArrayLike, mask: Array | None, *values: Array) -> list[Array]:
+    index = index if isinstance(index, Array) else convert_scalar(index, np.int32)
+    return [index, *values] if mask is None else [index, *values, mask]
 
 
 def _get_storage_type(dtype: np.dtype, vector_size: int = 1) -> ir.Type:

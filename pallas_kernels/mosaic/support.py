@@ -12,6 +12,7 @@ SCRATCH_ALIGNMENT = 1024  # Mosaic aligns each shared-memory array to this many 
 # Of shared memory. A kernel has static bytes beside its scratch arrays, and the driver reserves
 # this many for each further block on an SM.
 _RESERVED_BYTES = 1024
+_MAX_SHORT_ROW_COUNT = 1024  # reasoned: idle lanes matter once the rows fill the GPU
 
 # jaxlib assembles every Mosaic kernel of a process for the architecture of the first. A kernel for
 # another architecture fails to assemble, or gets machine code that its GPU cannot load.
@@ -37,6 +38,13 @@ class BaseMosaicKernel[Problem, Result](Kernel[Problem, Result]):
             "Mosaic GPU compiles for one compute capability per process, and this process has used "
             "{}.{}, not {}.{}".format(*_process_capability or (), *gpu.compute_capability)
         )
+
+
+def get_short_rows_reason(row_count: int, row_length: int) -> str | None:
+    """For kernels that give each row a warp or a block."""
+    if row_length < WARP_SIZE and row_count > _MAX_SHORT_ROW_COUNT:
+        return f"rows of fewer than {WARP_SIZE} elements leave most lanes idle"
+    return None
 
 
 def get_max_scratch_bytes(gpu: GpuSpec, blocks_per_sm: int = 1) -> int:

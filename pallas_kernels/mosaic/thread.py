@@ -5,55 +5,35 @@ from collections.abc import Callable
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from jaxlib.mlir import ir
 
-from pallas_kernels.mosaic.inline import (
-    call_inline,
-    convert_scalar,
-    emit_constant,
-    emit_intrinsic,
-    get_ir_type,
-)
+from pallas_kernels.mosaic.inline import call_intrinsic, convert_scalar
+
+_IS_ZERO_POISON = np.array(False)
 
 
 def get_thread_index() -> Array:
     """Returns the int32 index of this thread in its block."""
-    return _read_special_register("tid.x")
+    return call_intrinsic("nvvm.read.ptx.sreg.tid.x", np.int32)
 
 
 def get_block_index() -> Array:
     """Returns the int32 index of this thread's block in the grid."""
-    return _read_special_register("ctaid.x")
-
-
-def _read_special_register(name: str) -> Array:
-    def emit() -> list[ir.Value]:
-        return [emit_intrinsic(f"nvvm.read.ptx.sreg.{name}", get_ir_type(np.int32))]
-
-    return call_inline(emit, (), [np.int32])[0]
+    return call_intrinsic("nvvm.read.ptx.sreg.ctaid.x", np.int32)
 
 
 def count_bits(word: Array) -> Array:
     """Returns the population count of the 32-bit `word`, as int32."""
-    return call_inline(lambda x: [emit_intrinsic("ctpop", x.type, x)], [word], [np.int32])[0]
+    return call_intrinsic("ctpop", np.int32, word)
 
 
 def find_highest_bit(word: Array) -> Array:
     """Returns the index of the most significant set bit of the 32-bit `word`, or -1 for 0."""
-    return lax.sub(np.int32(31), _count_zeros("ctlz", word))
+    return lax.sub(np.int32(31), call_intrinsic("ctlz", np.int32, word, _IS_ZERO_POISON))
 
 
 def find_lowest_bit(word: Array) -> Array:
     """Returns the index of the least significant set bit of the 32-bit `word`, or 32 for 0."""
-    return _count_zeros("cttz", word)
-
-
-def _count_zeros(intrinsic: str, word: Array) -> Array:
-    def emit(x: ir.Value) -> list[ir.Value]:
-        is_zero_poison = emit_constant(0, bool)
-        return [emit_intrinsic(intrinsic, x.type, x, is_zero_poison)]
-
-    return call_inline(emit, [word], [np.int32])[0]
+    return call_intrinsic("cttz", np.int32, word, _IS_ZERO_POISON)
 
 
 def fold_range[Carry](

@@ -14,6 +14,7 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels.mosaic.inline import (
     call_inline,
+    call_intrinsic,
     convert_scalar,
     emit_constant,
     emit_intrinsic,
@@ -100,31 +101,20 @@ def _shuffle(mode: str, value: Array, selector: ArrayLike) -> Array:
 
 def ballot(flag: Array) -> Array:
     """Returns the mask of the lanes whose `flag` is true."""
-    return _call_collective(
-        "vote.ballot.sync", np.int32, convert_scalar(_ALL_LANES, np.int32), flag
-    )
+    return call_intrinsic("nvvm.vote.ballot.sync", np.int32, np.int32(_ALL_LANES), flag)
 
 
 def match_any(value: Array) -> Array:
     """Returns the mask of the lanes whose 32-bit integer `value` equals this lane's."""
-    return _call_collective(
-        "match.any.sync.i32", np.int32, convert_scalar(_ALL_LANES, np.int32), value
-    )
-
-
-def _call_collective(intrinsic: str, dtype: DTypeLike, *operands: ArrayLike) -> Array:
-    def emit(*values: ir.Value) -> list[ir.Value]:
-        return [emit_intrinsic(f"nvvm.{intrinsic}", get_ir_type(dtype), *values)]
-
-    return call_inline(emit, operands, [dtype])[0]
+    return call_intrinsic("nvvm.match.any.sync.i32", np.int32, np.int32(_ALL_LANES), value)
 
 
 def reduce_warp(reduction: Reduction, value: Array) -> Array:
     """Returns the reduction of `value` over the warp, in every lane."""
     if value.dtype in (np.int32, np.uint32):
         prefix = "u" if value.dtype == np.uint32 and reduction != "add" else ""
-        intrinsic = f"redux.sync.{prefix}{reduction}"
-        return _call_collective(intrinsic, value.dtype, value, np.int32(_ALL_LANES))
+        intrinsic = f"nvvm.redux.sync.{prefix}{reduction}"
+        return call_intrinsic(intrinsic, value.dtype, value, np.int32(_ALL_LANES))
     for distance in _LANE_DISTANCES:
         value = COMBINERS[reduction](value, shuffle_xor(value, distance))
     return value

@@ -14,7 +14,7 @@ from jax import ShapeDtypeStruct
 
 import jaxops
 from jaxops._algorithms.compaction.operation import compact_rows
-from jaxops._algorithms.compaction.predicates import IsNonzero
+from jaxops._algorithms.compaction.predicates import Predicate
 from jaxops._core import dispatch
 from pallas_kernels.compaction import MosaicConfig, MosaicKernel, tile
 from pallas_kernels.mosaic import block, warp
@@ -68,7 +68,9 @@ class CompactionTest(kernel_support.MosaicTestCase):
     def test_separate_values_and_a_predicate_without_predecessor(self, shape, kernel_names):
         def select(keys, mask, values, implementation):
             request = dispatch.create_request("select", implementation)
-            outputs = compact_rows(request, IsNonzero(), 700, keys, mask, np.array(3), values)
+            outputs = compact_rows(
+                request, Predicate.IS_NONZERO, 700, keys, mask, np.array(3), values
+            )
             return outputs._replace(counts=None)
 
         keys = self.rng.choice(np.float16([0, -0.0, 1e-7, np.nan]), shape)

@@ -37,6 +37,12 @@ class CompactionOutputs(NamedTuple):
     flag_count: Array  # [...]: it may exceed `size`
 
 
+def get_compaction_types(size: int, keys: Array, dtype: np.dtype, index_dtype: np.dtype) -> Any:
+    shapes = [(size,), (size,), keys.shape[-1:], ()]
+    index_types = [jax.ShapeDtypeStruct(shape, index_dtype) for shape in shapes]
+    return CompactionOutputs._make([jax.ShapeDtypeStruct((size,), dtype), *index_types])
+
+
 @dataclasses.dataclass(frozen=True)
 class Compaction(Operation[CompactionOperands, CompactionOutputs]):
     """With a mask, `counts` is defined only if the predicate `uses_previous`."""
@@ -48,10 +54,8 @@ class Compaction(Operation[CompactionOperands, CompactionOutputs]):
     request: dispatch.ImplementationRequest
 
     def get_output_types(self, operands: CompactionOperands) -> tuple[Any, ...]:
-        shapes = [(self.size,), (self.size,), operands.keys.shape, ()]
-        return CompactionOutputs._make(
-            [jax.ShapeDtypeStruct((self.size,), operands.fill_value.dtype)]
-            + [jax.ShapeDtypeStruct(shape, self.index_dtype) for shape in shapes]
+        return get_compaction_types(
+            self.size, operands.keys, operands.fill_value.dtype, self.index_dtype
         )
 
     def compute_outputs(
@@ -68,10 +72,8 @@ class Compaction(Operation[CompactionOperands, CompactionOutputs]):
             self.fill_index,
             context.get_row_output_types(),
         )
-        compute, target = (
-            functools.partial(self._compute_with_xla, context, operands),
-            context.target,
-        )
+        target = context.target
+        compute = functools.partial(self._compute_with_xla, context, operands)
         is_empty = 0 in problem.keys.shape or not problem.output_types
         return dispatch.run_first_applicable(
             self.request.op,
@@ -90,8 +92,8 @@ class Compaction(Operation[CompactionOperands, CompactionOutputs]):
     ) -> CompactionOutputs:
         batch_shape, length = context.batch_shape, operands.keys.shape[-1]
         if locate_flags is None:
-            shapes = [(self.size,), (self.size,), (length,), ()]
-            starts, *others = [jnp.zeros(batch_shape + x, self.index_dtype) for x in shapes]
+            types = self.get_output_types(operands)[1:]
+            starts, *others = [jnp.zeros(batch_shape + x.shape, x.dtype) for x in types]
         else:
             flags = xla.compute_flags(self.predicate, operands.keys, operands.mask, context.target)
             starts, *others = locate_flags(

@@ -1,8 +1,7 @@
 """Predicates decide which elements compaction flags. XLA and the kernel trace these functions."""
 
-import dataclasses
+import enum
 import operator
-from typing import ClassVar, Protocol
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,33 +9,19 @@ from jax import Array
 from jaxops._numerics import floats, sort_keys
 
 
-class Predicate(Protocol):
-    """It is part of an `Operation`, so it is a frozen dataclass."""
+class Predicate(enum.Enum):
+    IS_RUN_START = enum.auto()  # each NaN starts a run, and -0.0 equals 0.0
+    IS_NONZERO = enum.auto()  # NaN and subnormals are non-zero
 
-    # If True, an element with no unmasked predecessor is flagged whatever `compute_flags` returns.
-    uses_previous: ClassVar[bool]
-
-    def compute_flags(self, key: Array, previous_key: Array | None) -> Array: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class IsRunStart:
-    """Each NaN starts a run, and -0.0 equals 0.0."""
-
-    uses_previous: ClassVar[bool] = True
+    @property
+    def uses_previous(self) -> bool:
+        """If so, an element with no unmasked predecessor is always flagged."""
+        return self is Predicate.IS_RUN_START
 
     def compute_flags(self, key: Array, previous_key: Array | None) -> Array:
-        assert previous_key is not None
-        return _is_different(key, previous_key)
-
-
-@dataclasses.dataclass(frozen=True)
-class IsNonzero:
-    """NaN and subnormals are non-zero."""
-
-    uses_previous: ClassVar[bool] = False
-
-    def compute_flags(self, key: Array, previous_key: Array | None) -> Array:
+        if self.uses_previous:
+            assert previous_key is not None
+            return _is_different(key, previous_key)
         return key if key.dtype == bool else _is_different(key, jnp.zeros_like(key))
 
 

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxops._algorithms.binning.min_max import get_id_range
 from jaxops._core import tracing, validation
 from jaxops._core.operation import AxisName
-from jaxops._ops.counting.arguments import pad_count_arguments, validate_count_arguments
+from jaxops._ops.counting.arguments import validate_count_arguments
 from jaxops._ops.counting.counts import count_ids
 
 
@@ -50,12 +50,10 @@ def number_count(
     numbers = validation.validate_array(op, "numbers", numbers, validation.ID_KINDS)
     sizes = (validation.validate_size(op, "upper_range", upper_range),)
     keywords = (weights, where, axis, axis_name, implementation)
-    arguments = validate_count_arguments(
-        op, ("numbers", "upper_range"), numbers.shape, sizes, *keywords
-    )
-    numbers, arguments = pad_count_arguments(numbers.shape, numbers, arguments)
-    with tracing.name_scope(name), tracing.allow_parameter_transfers(numbers):
-        return count_ids(sizes, arguments, numbers).values
+    names = ("numbers", "upper_range")
+    ids, arguments = validate_count_arguments(op, names, numbers, numbers.shape, sizes, *keywords)
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(ids):
+        return count_ids(sizes, arguments, ids).values
 
 
 def bincount(
@@ -91,9 +89,9 @@ def bincount(
     op = "bincount"
     x = validation.validate_array(op, "x", x, validation.ID_KINDS)
     minlength = validation.validate_size(op, "minlength", minlength)
-    keywords = (weights, where, axis, axis_name, implementation)
+    names, keywords = ("x", "length"), (weights, where, axis, axis_name, implementation)
     if length is None:
-        validate_count_arguments(op, ("x", "length"), x.shape, (), *keywords)  # before any pass
+        validate_count_arguments(op, names, None, x.shape, (), *keywords)  # before any pass
         length = max(minlength, _infer_length(x, where))
     length = validation.validate_size(op, "length", length)
     if minlength and minlength > length:
@@ -101,8 +99,7 @@ def bincount(
             f"{op}: `minlength` must not exceed `length`, got {minlength} and {length}. "
             "Pass only `length`."
         )
-    arguments = validate_count_arguments(op, ("x", "length"), x.shape, (length,), *keywords)
-    x, arguments = pad_count_arguments(x.shape, x, arguments)
+    x, arguments = validate_count_arguments(op, names, x, x.shape, (length,), *keywords)
     with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
         return count_ids((length,), arguments, x).values
 
@@ -165,8 +162,7 @@ def joint_count(
             f"{op}: `ids` must all have one shape, got {shapes}. Broadcast them first."
         )
     sizes = tuple(validation.validate_size(op, "sizes", size) for size in sizes)
-    keywords = (weights, where, axis, axis_name, implementation)
-    arguments = validate_count_arguments(op, ("ids", "sizes"), shapes[0], sizes, *keywords)
-    arrays, arguments = pad_count_arguments(shapes[0], arrays, arguments)
+    names, keywords = ("ids", "sizes"), (weights, where, axis, axis_name, implementation)
+    arrays, arguments = validate_count_arguments(op, names, arrays, shapes[0], sizes, *keywords)
     with tracing.name_scope(name), tracing.allow_parameter_transfers(*arrays):
         return count_ids(sizes, arguments, *arrays).values

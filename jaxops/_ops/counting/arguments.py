@@ -13,9 +13,10 @@ from jaxops._ops.counting.counts import CountArguments, CountOptions
 _MAX_INTEGER_WEIGHT_COUNT = 2**31 - 1  # so that a 64-bit accumulator cannot overflow
 
 
-def validate_count_arguments(
+def validate_count_arguments[T](
     op: str,
     names: tuple[str, str],
+    data: T,
     shape: tuple[int, ...],
     sizes: tuple[int, ...],
     weights: ArrayLike | None,
@@ -24,8 +25,11 @@ def validate_count_arguments(
     axis_name: AxisName,
     implementation: str | None,
     weights_name: str = "weights",
-) -> CountArguments:
-    """`names` are the op's parameter names for the data, of `shape`, and for `sizes`."""
+) -> tuple[T, CountArguments]:
+    """`names` are the op's parameter names for the data, of `shape`, and for `sizes`.
+
+    Unless `data`, a pytree, is None, `padding.pad_reduction` may pad it, the weights and the mask.
+    """
     reduction_axes = validation.validate_axes(op, axis, len(shape))
     kinds: tuple[validation.Kind, ...] = ("bool", "integer", "float")
     has_python_weight = isinstance(weights, float) and not isinstance(weights, np.generic)
@@ -53,19 +57,8 @@ def validate_count_arguments(
             f"elements, got {row_length}. Split the input, or use float {weights_name}."
         )
     request = dispatch.create_request(op, implementation)
+    is_paddable = data is not None and not batch_shape
+    if is_paddable and (padded := padding.pad_reduction(op, shape, (data, weights), where)):
+        ((data, weights), where), reduction_axes = padded, (0,)
     options = CountOptions(request, reduction_axes, axis_name, weights_name, has_python_weight)
-    return CountArguments(options, weights, where)
-
-
-def pad_count_arguments[T](
-    shape: tuple[int, ...], data: T, arguments: CountArguments
-) -> tuple[T, CountArguments]:
-    """Applies `padding.pad_reduction` to an op's `data`, a pytree, and to its weights and mask."""
-    options, weights, where = arguments
-    if len(options.reduction_axes) < len(shape):
-        return data, arguments
-    padded = padding.pad_reduction(options.request.op, shape, (data, weights), where)
-    if padded is None:
-        return data, arguments
-    (data, weights), where = padded
-    return data, CountArguments(options._replace(reduction_axes=(0,)), weights, where)
+    return data, CountArguments(options, weights, where)

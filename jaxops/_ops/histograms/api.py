@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from jaxops._algorithms.binning.constants import precompute_bins
 from jaxops._core import padding, tracing, validation
 from jaxops._core.operation import AxisName
-from jaxops._ops.counting.arguments import pad_count_arguments, validate_count_arguments
-from jaxops._ops.counting.counts import CountArguments
+from jaxops._ops.counting.arguments import validate_count_arguments
+from jaxops._ops.counting.counts import CountArguments, Counts
 from jaxops._ops.histograms.arguments import validate_bins
 from jaxops._ops.histograms.bins import compute_bin_indices, compute_edges
 from jaxops._ops.histograms.counts import HistogramSpec, count_values
@@ -65,17 +65,8 @@ def histogram(
     """
     op = "histogram"
     x = validation.validate_array(op, "input", input, ("integer", "float"))
-    bin_spec, arrays = validate_bins(op, bins, min, max)
     keywords = (weights, where, axis, axis_name, implementation)
-    arguments = validate_count_arguments(
-        op, ("input", "bins"), x.shape, (bin_spec.bin_count,), *keywords
-    )
-    x, arguments = pad_count_arguments(x.shape, x, arguments)
-    x, density_dtype = tracing.narrow_integers(x), _get_density_dtype(op, density, arguments)
-    bin_spec, arrays = precompute_bins(bin_spec, arrays, x.dtype, density_dtype)
-    spec = HistogramSpec((bin_spec,), density_dtype, False)
-    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
-        return count_values(spec, arguments, x, [arrays]).values
+    return _count(op, x, [validate_bins(op, bins, min, max)], density, keywords, name).values
 
 
 def histogram_bin_edges(
@@ -194,17 +185,23 @@ def histogramdd(
         validate_bins(op, column_bins, low, high, "the bounds in `ranges`")
         for column_bins, (low, high) in zip(bins, _split_ranges(ranges, column_count), strict=True)
     ]
-    sizes = tuple(bin_spec.bin_count for bin_spec, _ in columns)
     keywords = (weights, where, axis, axis_name, implementation)
-    arguments = validate_count_arguments(op, ("x", "bins"), x.shape[:-1], sizes, *keywords)
-    x, arguments = pad_count_arguments(x.shape[:-1], x, arguments)
-    x, density_dtype = tracing.narrow_integers(x), _get_density_dtype(op, density, arguments)
-    columns = [precompute_bins(*column, x.dtype, density_dtype, True) for column in columns]
-    bin_specs, arrays = zip(*columns, strict=True)
-    spec = HistogramSpec(bin_specs, density_dtype, True)
-    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
-        counts = count_values(spec, arguments, x, arrays)
+    counts = _count(op, x, columns, density, keywords, name)
     return counts.values, counts.edges
+
+
+def _count(
+    op: str, x: Array, columns: list[Any], density: bool, keywords: Any, name: str | None
+) -> Counts:
+    """`columns` has the results of `validate_bins`; `keywords`, those of `number_count`."""
+    has_columns, sizes = op == "histogramdd", tuple(spec.bin_count for spec, _ in columns)
+    x_name, shape = ("x", x.shape[:-1]) if has_columns else ("input", x.shape)
+    x, arguments = validate_count_arguments(op, (x_name, "bins"), x, shape, sizes, *keywords)
+    x, density_dtype = tracing.narrow_integers(x), _get_density_dtype(op, density, arguments)
+    columns = [precompute_bins(s, a, x.dtype, density_dtype, has_columns) for s, a in columns]
+    specs, arrays = zip(*columns, strict=True)
+    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
+        return count_values(HistogramSpec(specs, density_dtype, has_columns), arguments, x, arrays)
 
 
 def _get_density_dtype(op: str, density: bool, arguments: CountArguments) -> np.dtype | None:

@@ -116,14 +116,8 @@ def unique_consecutive(
     keywords = (where, fill_value, axis, implementation, dtype)
     spec, arrays = slices.validate_slice_arguments(op, x, size, *keywords)
     spec = slices.request_outputs(spec, inverse=return_inverse, counts=return_counts)
-    with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
-        if size is None:
-            outputs = slices.list_without_padding(
-                encoding.find_runs, spec, arrays, counts_first=True
-            )
-        else:
-            outputs = encoding.find_runs(spec, arrays)
-    return slices.convert_to_result(spec, outputs)
+    has_size = size is not None
+    return slices.list_slices(encoding.find_runs, spec, arrays, has_size, name, counts_first=True)
 
 
 def run_length_decode(

@@ -70,9 +70,10 @@ def segment_reduce(
     where = validation.validate_broadcastable(op, "where", where, ("bool",), ids.shape)
     is_extremum = reduction in ("min", "max")
     has_integer_sums = not is_extremum and validation.get_kind(values.dtype) == "integer"
-    arguments = validate_count_arguments(
+    _, arguments = validate_count_arguments(
         op,
         ("ids", "num_segments"),
+        None,
         values.shape,
         (num_segments,),
         weights=values if has_integer_sums else None,

@@ -45,9 +45,9 @@ def _compute_mean(segments: Segments, values: Array, counts: Array) -> Array:
     if not floats.is_float(values.dtype):
         return _compute_integer_mean(segments, values, counts)[0]
     if values.dtype != np.float64:
-        return segments.reduce_terms(Deviations(), values, Center()) / counts
+        return segments.sum_terms(Deviations(), values, Center()) / counts
     split = subnormal_sums.SplitSubnormals(_HEADROOM_BITS)
-    normal, scaled = jnp.split(segments.reduce_terms(split, values), 2, -1)
+    normal, scaled = jnp.split(segments.sum_terms(split, values), 2, -1)
     sums = subnormal_sums.merge_subnormal_sums(normal, scaled, _HEADROOM_BITS)
     divisors = ScaledFloat.from_array(counts.astype(np.float64))
     return ScaledFloat.from_array(*sums).divide(divisors).to_array()
@@ -55,7 +55,7 @@ def _compute_mean(segments: Segments, values: Array, counts: Array) -> Array:
 
 def _compute_integer_mean(segments: Segments, values: Array, counts: Array) -> tuple[Array, Center]:
     """The rounded mean; and the mean as a nearby integer plus a remainder, from the exact sum."""
-    sums, carry = segments.sum_integers(values)
+    sums, carry = segments.reduce_values(values, np.int64)
     assert carry is not None
     total, divisors = carry * 2.0**64 + sums, counts.astype(np.float64)
     estimate = total / divisors
@@ -71,15 +71,15 @@ def _find_center(segments: Segments, values: Array, counts: Array) -> Center:
         return _compute_integer_mean(segments, values, counts)[1]
     if values.dtype != np.float64:
         return Center(_compute_mean(segments, values, counts))
-    center = Center(scale=deviations.select_scale(segments.reduce_terms(RootMagnitudes(), values)))
-    center = center._replace(mean=segments.reduce_terms(Deviations(), values, center) / counts)
+    center = Center(scale=deviations.select_scale(segments.sum_terms(RootMagnitudes(), values)))
+    center = center._replace(mean=segments.sum_terms(Deviations(), values, center) / counts)
     # One more pass recovers the rounding error of the mean, which would bias the variance.
-    return center._replace(residual=segments.reduce_terms(Deviations(), values, center) / counts)
+    return center._replace(residual=segments.sum_terms(Deviations(), values, center) / counts)
 
 
 def _compute_spread(spec: MomentSpec, segments: Segments, values: Array, counts: Array) -> Moments:
     center, is_variance = _find_center(segments, values, counts), spec.reduction == "var"
-    variance = segments.reduce_terms(Deviations(is_squared=True), values, center) / counts
+    variance = segments.sum_terms(Deviations(is_squared=True), values, center) / counts
     result = spread = variance if is_variance else jnp.sqrt(variance)
     if center.scale is not None:
         exponent = -floats.get_exponent(center.scale) * (2 if is_variance else 1)

@@ -38,21 +38,22 @@ class Segments:
         mappers = [IdentityMapper(self.segment_count)]
         return compute_counts(mappers, [self.ids[..., None]], [None], arguments)
 
-    def sum_integers(self, values: Array) -> HistogramOutputs:
-        """The exact sums, as two int64 words. Needs x64."""
-        return self._reduce(self._create_histogram(np.int64), self._create_operands(values))
-
-    def reduce_terms(
+    def reduce_values(
         self,
-        mapper: WeightMapper,
         values: Array,
+        dtype: DTypeLike,
+        mapper: WeightMapper | None = None,
         parameters: object = None,
-        dtype: DTypeLike = "f8",
-    ) -> Array:
-        """`parameters` is a pytree of earlier results, and `dtype` is that of the terms."""
+    ) -> HistogramOutputs:
+        """`parameters` is a pytree of earlier results, for `mapper`."""
         parameters = jax.tree.map(self._expand_results, parameters)
         operands = self._create_operands(values)._replace(bin_parameters=parameters)
-        return self._reduce(self._create_histogram(dtype, mapper), operands).sums
+        operation = self._create_histogram(dtype, mapper)
+        axes = AxisSpec(self.ids.ndim, self.options.reduction_axes)
+        return apply_operation(operation, operands, axes, axis_name=self.options.axis_name)
+
+    def sum_terms(self, mapper: WeightMapper, values: Array, parameters: object = None) -> Array:
+        return self.reduce_values(values, np.float64, mapper, parameters).sums
 
     def average_tangents(self, tangents: Array, counts: Array) -> Array:
         # The reduction across `axis_name` that preserves subnormals has no transpose.
@@ -62,7 +63,7 @@ class Segments:
 
     def find_extrema(self, values: Array, is_maximum: bool) -> Array:
         mapper, key_dtype = ExtremumKeys(is_maximum), sort_keys.get_key_dtype(values.dtype)
-        return mapper.decode_keys(self.reduce_terms(mapper, values, None, key_dtype), values.dtype)
+        return mapper.decode_keys(self.reduce_values(values, key_dtype, mapper).sums, values.dtype)
 
     def gather_results(self, results: Array) -> Array:
         """Each element's entry of `results`, or 0 if it belongs to no segment."""
@@ -80,7 +81,3 @@ class Segments:
 
     def _expand_results(self, results: Array) -> Array:
         return jnp.expand_dims(results, self.options.reduction_axes)
-
-    def _reduce(self, operation: Histogram, operands: HistogramOperands) -> HistogramOutputs:
-        axes = AxisSpec(self.ids.ndim, self.options.reduction_axes)
-        return apply_operation(operation, operands, axes, axis_name=self.options.axis_name)

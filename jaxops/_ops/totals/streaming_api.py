@@ -15,7 +15,7 @@ from jaxops._algorithms.binning.bins import BinSpec
 from jaxops._core import invalid_values, tracing, validation
 from jaxops._core.operation import AxisName
 from jaxops._core.validation import RangeError
-from jaxops._ops.counting.arguments import pad_count_arguments, validate_count_arguments
+from jaxops._ops.counting.arguments import validate_count_arguments
 from jaxops._ops.histograms.arguments import validate_bins
 from jaxops._ops.quantiles import fractions
 from jaxops._ops.totals import bins_encoding, streaming, streaming_state, total_leaves
@@ -117,10 +117,11 @@ class StreamingHistogram(FlaxSerializable):
         leaves = self._get_unstacked_leaves(op)
         x = validation.validate_array(op, "x", x, validation.NUMBER_KINDS)
         sizes, keywords = (leaves.spec.bin_count,), (None, where, None, axis_name, implementation)
-        arguments = validate_count_arguments(op, ("x", "bins"), x.shape, sizes, *keywords)
-        x, (options, _, mask) = pad_count_arguments(x.shape, x, arguments)
+        x, arguments = validate_count_arguments(op, ("x", "bins"), x, x.shape, sizes, *keywords)
         with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
-            return StreamingHistogram(*streaming.add_values(options, leaves, x, mask))
+            return StreamingHistogram(
+                *streaming.add_values(arguments.options, leaves, x, arguments.where)
+            )
 
     def merge(
         self, other: "StreamingHistogram", *, name: str | None = None
@@ -200,10 +201,6 @@ class StreamingHistogram(FlaxSerializable):
             "StreamingHistogram: `self` is not one array, got a conversion to NumPy. "
             "Convert its `counts`, or call `to_numpy`."
         )
-
-    def to_state_dict(self) -> dict[str, Array]:
-        """The leaves as a dict of arrays, for any checkpoint library."""
-        return {key: leaf for key, leaf in vars(self).items() if leaf is not None}
 
     @classmethod
     def from_state_dict(cls, state: StateDict) -> "StreamingHistogram":

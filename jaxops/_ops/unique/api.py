@@ -121,12 +121,7 @@ def unique(
     spec = slices.request_outputs(
         spec, indices=return_index, inverse=return_inverse, counts=return_counts
     )
-    with tracing.name_scope(name), tracing.allow_parameter_transfers(arrays.x):
-        if size is None:
-            outputs = slices.list_without_padding(find, spec, arrays, counts_first=False)
-        else:
-            outputs = find(spec, arrays)
-    return slices.convert_to_result(spec, outputs)
+    return slices.list_slices(find, spec, arrays, size is not None, name)
 
 
 def _validate_arguments(

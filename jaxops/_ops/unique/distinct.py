@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._algorithms.compaction.operation import CompactionOutputs, compact_rows
-from jaxops._algorithms.compaction.predicates import IsNonzero
+from jaxops._algorithms.compaction.predicates import Predicate
 from jaxops._core import dispatch, sharding, tracing, validation
 from jaxops._core.dispatch import Algorithm
 from jaxops._core.primitive import apply_operation
@@ -43,7 +43,7 @@ def _find_by_counting(
     where = None if where is None else lax.broadcast_to_rank(where, x.ndim)
     segments = Segments(words.get_key_count(x.dtype, upper_range), options, ids, where)
     counts, present_keys, _, ranks, unique_count = compact_rows(
-        spec.request, IsNonzero(), spec.size, segments.count_elements()
+        spec.request, Predicate.IS_NONZERO, spec.size, segments.count_elements()
     )
     flat_indices = jnp.arange(x.size, dtype=dtype).reshape(x.shape)
     first_indices = segments.find_extrema(flat_indices, is_maximum=False)

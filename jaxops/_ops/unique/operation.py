@@ -8,12 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._algorithms.compaction.operation import (
-    Compaction,
-    CompactionOperands,
-    CompactionOutputs,
-)
-from jaxops._algorithms.compaction.predicates import IsNonzero, IsRunStart, Predicate
+from jaxops._algorithms.compaction import operation as compaction
+from jaxops._algorithms.compaction.operation import CompactionOperands, CompactionOutputs
+from jaxops._algorithms.compaction.predicates import Predicate
 from jaxops._algorithms.sort import columns
 from jaxops._core.dispatch import ImplementationRequest
 from jaxops._core.operation import LoweringContext, Operation
@@ -39,12 +36,10 @@ class UniqueBySorting(Operation[UniqueOperands, CompactionOutputs]):
     is_piecewise_constant = True
 
     def get_output_types(self, operands: UniqueOperands) -> tuple[Any, ...]:
-        x, shapes = operands.x, [(self.size,), (self.size,), operands.x.shape[-1:], ()]
+        x = operands.x
+        types = compaction.get_compaction_types(self.size, x, x.dtype, self.index_dtype)
         has_values = x.shape[-2] == 1 and not jnp.issubdtype(x.dtype, jnp.inexact)
-        return CompactionOutputs._make(
-            [jax.ShapeDtypeStruct((self.size,), x.dtype) if has_values else None]
-            + [jax.ShapeDtypeStruct(shape, self.index_dtype) for shape in shapes]
-        )
+        return types if has_values else types._replace(values=None)
 
     def compute_outputs(
         self, context: LoweringContext, operands: UniqueOperands
@@ -56,15 +51,15 @@ class UniqueBySorting(Operation[UniqueOperands, CompactionOutputs]):
         words, is_kept = compute_words(*operands, self.upper_range)
         order, words = columns.sort_columns(self.request.op, words, context.target)
 
-        predicate: Predicate = IsRunStart()
+        predicate = Predicate.IS_RUN_START
         values = words[..., -1, :] if types.values is not None else None
         if words.shape[-2] == 1:
             run_keys, values = words[..., 0, :], None
         else:
-            predicate, run_keys = IsNonzero(), columns.find_run_starts(words)
+            predicate, run_keys = Predicate.IS_NONZERO, columns.find_run_starts(words)
         fill_value = jnp.zeros(batch_shape, (run_keys if values is None else values).dtype)
         runs = apply_operation(
-            Compaction(predicate, self.size, -1, self.index_dtype, self.request),
+            compaction.Compaction(predicate, self.size, -1, self.index_dtype, self.request),
             CompactionOperands(run_keys, None, fill_value, values),
             context.axes,
             target=context.target,
