@@ -125,12 +125,7 @@ class Benchmark(contextlib.ExitStack):
         self.directory = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
         os.environ[cub.LIBRARY_PATH_VARIABLE] = str(self.directory / "cub.so")
         # XLA's autotuner allocates each operand, and the default allocator would never free it.
-        # An executable that comes from the compilation cache cannot be serialised again.
-        self.compilers = WorkerPool(
-            arguments.processes,
-            XLA_PYTHON_CLIENT_ALLOCATOR="platform",
-            JAX_ENABLE_COMPILATION_CACHE="false",
-        )
+        self.compilers = WorkerPool(arguments.processes, XLA_PYTHON_CLIENT_ALLOCATOR="platform")
         self.timers = WorkerPool(min(arguments.processes, TIMER_PROCESS_COUNT))
         self.callback(self.compilers.close)
         self.callback(self.timers.close)

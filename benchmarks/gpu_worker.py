@@ -95,6 +95,8 @@ def _get_jax_functions(case, workload, input_types):
 
 def compile_case(case, directory):
     """Omits an implementation that the op rejects for this case or this JAX version."""
+    # An executable that comes from the compilation cache cannot be serialised again.
+    jax.config.update("jax_enable_compilation_cache", False)
     executables = {}
     with case.enable_x64():
         workload = case.build_workload()

@@ -97,7 +97,7 @@ class GpuBenchmarkTest(parameterized.TestCase):
     def test_empty_profile_is_an_error_that_keeps_the_timings(self):
         """The CPU's profile has no launch."""
         (case,) = cases.select_cases("GPU_CASES", pattern="tally_add")
-        with contextlib.closing(worker_pool.Worker(JAX_ENABLE_COMPILATION_CACHE="false")) as worker:
+        with contextlib.closing(worker_pool.Worker()) as worker:
             worker.call(time.time() + 600, gpu_worker.compile_case, case, self.output_directory)
         with (
             mock.patch.object(jax, "default_backend", lambda: "gpu"),

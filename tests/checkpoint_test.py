@@ -229,6 +229,25 @@ class Format2Test(_CheckpointTestCase):
         self.assert_succeeds(process)
         self.assertEqual(process.stdout, "7 Tally([2, 1, 2]) SourceFileLoader\n")
 
+    def test_pickle_of_version_0_2_loads_whole(self):
+        ids = np.int32([1, 1, 0])
+        groups = jaxops.group_by(ids, 2)
+        expected = [
+            make_state()["tally"],
+            StreamingHistogram.empty(2, 0, 2).add(ids),
+            groups,
+            jaxops.align_groups(groups, 2),
+            jaxops.run_length_encode(ids),
+            jaxops.unique_all(ids),
+            jaxops.masked_select(ids, ids > 0),
+        ]
+        path = FIXTURES / "format_2" / "results.pickle"
+        actual = pickle.loads(path.read_bytes())
+        self.assertEqual(jax.tree.structure(actual), jax.tree.structure(expected))
+        self.assert_arrays_equal(jax.tree.leaves(actual), tuple(jax.tree.leaves(expected)))
+        program = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"  # imports no jaxops
+        self.assert_succeeds(support.run_python("-c", program, path))
+
     def test_stored_words_do_not_change(self):
         """Users' checkpoints hold these names and values."""
         tally = Tally.zeros().add(0x0004_0003_0002_0001)

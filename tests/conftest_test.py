@@ -1,10 +1,10 @@
-"""The selection that `--shard` makes."""
+"""The selection of cases, by default and with `--shard`."""
 
 import collections
 
 import pytest
 from absl.testing import absltest
-from conftest import MINOR_VERSIONS, select_shard
+from conftest import MINOR_VERSIONS, select_sample, select_shard
 
 Item = collections.namedtuple("Item", ["cls", "location", "nodeid"])
 
@@ -30,6 +30,15 @@ class ShardTest(absltest.TestCase):
     def test_every_triton_case_runs_on_the_version_that_has_triton(self):
         cases = make_cases("test_kernel", ["xla", *(f"triton{i}" for i in range(5))])
         self.assertContainsSubset(cases[1:], select_shard(cases, 11))
+
+    def test_sample_keeps_every_method_and_every_case_of_other_classes(self):
+        sampled_class = type("Test", (), {"is_sampled": True})
+        methods = [
+            [case._replace(cls=sampled_class) for case in make_cases(f"test_{names}", names)]
+            for names in ("a", "abcdef")
+        ] + [make_cases("test_dtypes", "abcdef")]
+        sample = select_sample([case for cases in methods for case in cases])
+        self.assertEqual([len(sample.intersection(cases)) for cases in methods], [1, 2, 6])
 
     def test_a_version_without_a_shard_raises(self):
         self.assertRaisesRegex(pytest.UsageError, "0.13", select_shard, [], 13)

@@ -29,20 +29,16 @@ OPS = {
 }
 
 
-def make_neighbours(dtype):
+def make_neighbours():
     """Returns a strategy for 64-bit values that 32 bits cannot tell apart, and for small ones."""
-    if dtype.kind == "f":
-        centres, step = st.floats(-1e15, 1e15), 0.125
-    else:
-        centres, step = st.integers(0 if dtype.kind == "u" else -(2**62), 2**62), 1
     offsets = st.lists(st.integers(0, 5), min_size=12, max_size=12)
-    return st.builds(lambda c, o: np.array([c + step * i for i in o], dtype), centres, offsets)
+    return st.builds(lambda c, o: np.uint64([c + i for i in o]), st.integers(0, 2**62), offsets)
 
 
 class FullWidthTest(support.TestCase):
     uses_llvm_optimizer = False
 
-    @parameterized.product(name=list(OPS), dtype=[np.dtype(t) for t in ("f8", "i8", "u8")])
+    @parameterized.parameters(*OPS)
     @settings(
         max_examples=20,
         derandomize=True,
@@ -51,8 +47,9 @@ class FullWidthTest(support.TestCase):
         suppress_health_check=list(HealthCheck),
     )
     @given(data=st.data())
-    def test_x64_changes_no_value(self, name, dtype, data):
-        x = data.draw(make_neighbours(dtype))
+    def test_x64_changes_no_value_of_uint64(self, name, data):
+        """`x64_test.py` has the other dtypes."""
+        x = data.draw(make_neighbours())
         arguments = x, np.sort(x)[[0, 5, 11]], 1 + np.arange(12) * 2.0**-40
         if name == "bounds" and not float(arguments[1][0]) - 0.25 <= arguments[1][-1].item():
             arguments[1][0] = 0  # converting the bound to a float rounded it past the other

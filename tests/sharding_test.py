@@ -475,6 +475,8 @@ class QuantileTest(_ShardingTestCase):
 
 
 class SeveralGpusTest(_ShardingTestCase):
+    is_sampled = True
+
     @parameterized.product(name=list(COUNTING_OPS), mode=MODES)
     def test_each_h100_runs_the_kernel(self, name, mode):
         support.skip_if(gpu_compiler.get_skip_reason())

@@ -105,6 +105,7 @@ class TestCase(parameterized.TestCase):
     # Compiling is most of the suite's time. Tests of structure, and of code that users never run on
     # a CPU, skip LLVM's optimiser. XLA's own passes still run, and Mosaic's PTX is the same.
     uses_llvm_optimizer = True
+    is_sampled = False  # for sweeps of variants: see conftest.py
 
     @classmethod
     def tearDownClass(cls):
@@ -228,6 +229,7 @@ def parameterize_backends(test_class, name_prefix="", eager_name_prefix="Xla"):
                 "implementation_kwargs": {"implementation": implementation},
                 "checks_eager": label.startswith(eager_name_prefix),
                 "uses_llvm_optimizer": label == "Xla",
+                "is_sampled": label != "Xla",
                 "setUpClass": classmethod(set_up_class),
                 "__module__": test_class.__module__,
             }

@@ -40,6 +40,7 @@ def export_symbolically(jitted):
 
 
 class SymbolicShapesTest(support.TestCase):
+    is_sampled = True
     runs_on_gpu = uses_llvm_optimizer = False
 
     def make_inputs(self, shape):

@@ -1,5 +1,7 @@
 """`Tally` and `StreamingHistogram`."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -197,6 +199,16 @@ class StreamingHistogramTest(_TotalsTestCase):
         self.assert_arrays_equal(
             jax.jit(state.quantile)(jnp.array([-0.1, 1.0, 50])), [np.nan, 8, np.nan]
         )
+
+    def test_float32_q_means_its_decimal(self):
+        """float32(0.7) is 0.699999988, whose rank is 12 elements lower here."""
+        state = StreamingHistogram.empty([0, 1, 2, 3])
+        for value, count in ((0.5, 699_999_995), (1.5, 10), (2.5, 299_999_995)):
+            unit = StreamingHistogram.empty([0, 1, 2, 3]).add(np.array([value]))
+            totals = Tally.zeros(6).add(count * Tally(unit.words).to_numpy())
+            state = state.merge(dataclasses.replace(unit, words=totals.words))
+        quantile = StreamingHistogram.quantile
+        self.assert_eager_and_jit_equal(quantile, state, jnp.float32(0.7), expected=1.5, rtol=1e-6)
 
     def test_quantiles_have_the_default_float_dtype_as_argument_or_closure(self):
         histogram, x = StreamingHistogram.empty(4, 0, 8).add(VALUES[1:5]), jnp.float32(1)

@@ -361,6 +361,7 @@ class ProcessTest(support.TestCase):
 
 
 class CpuMemoryTest(support.TestCase):
+    is_sampled = True
     runs_on_gpu = False
 
     def compile_for_cpu(self, function, *types):

@@ -30,6 +30,8 @@ def compile_runs(capability):
 
 
 class CompactionTest(kernel_support.MosaicTestCase):
+    is_sampled = True
+
     def create_runs(self, *shape):
         """The share of flagged elements varies from none to all, every 1,500 elements."""
         size = np.prod(shape)
@@ -96,6 +98,8 @@ class CompactionTest(kernel_support.MosaicTestCase):
 
 
 class CompiledProgramTest(kernel_support.CompilerTestCase):
+    is_sampled = True
+
     @parameterized.parameters("9.0", "8.0")
     def test_runs_are_two_launches_without_sort_scatter_or_spills(self, capability):
         program = gpu_compiler.call_for_capability(capability, compile_runs)

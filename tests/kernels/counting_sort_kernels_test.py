@@ -93,6 +93,8 @@ class CountingSortTest(kernel_support.MosaicTestCase):
 
 
 class CompiledProgramTest(kernel_support.CompilerTestCase):
+    is_sampled = True
+
     @parameterized.parameters(
         (capability, *case)
         for capability in ("9.0", "8.0")

@@ -117,6 +117,8 @@ class MosaicTestCase(support.TestCase):
 
 
 class MosaicTest(MosaicTestCase):
+    is_sampled = True
+
     # A sample. `tests/long/kernel_variants_test.py` has every variant and architecture.
     @parameterized.parameters(
         ("weights_hot_bins", "8.6"),

@@ -186,6 +186,8 @@ class SharedMemoryTest(MockGpuTestCase):
 class H100Test(MockGpuTestCase):
     """`tests/long/runtime_sweep_test.py` runs every op in each program, and on other GPUs."""
 
+    is_sampled = True
+
     @parameterize_ops
     def test_op_runs_without_a_host_wait(self, name):
         activity = self.call_on_gpu(record_program, build_alone, name)

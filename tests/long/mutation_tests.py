@@ -16,7 +16,7 @@ MAPPERS = f"{HISTOGRAM}/bin_mappers.py"
 TEST_FILES = [
     f"tests/{name}_test.py"
     for name in ("counting", "histogram", "bin_tables", "runs", "grouping", "quantile")
-] + [f"tests/{name}_test.py" for name in ("unique", "masks", "segments")]
+] + [f"tests/{name}_test.py" for name in ("unique", "nonzero", "segments")]
 
 # (the file, the original text, its replacement, the tests that must fail)
 MUTATIONS = [
@@ -25,11 +25,11 @@ MUTATIONS = [
     (MAPPERS, "max(step, remaining - step)", "min(step, remaining - step)", "HistogramTestXlaForAcc"),
     (MAPPERS, "to_unsigned(flat_index) < total_bin_count", "flat_index < total_bin_count", "CountingTestXla"),
     (MAPPERS, "ids = jnp.minimum(to_unsigned(ids), self.bin_count)", "pass", "CountingTestXla and int64"),
-    (MAPPERS, "jnp.where(x != x, np.int32(self.interval_count + 2), rank)", "rank", "HistogramTestXla"),
+    (MAPPERS, "jnp.where(x != x, np.int32(self.spec.bin_count + 2), rank)", "rank", "HistogramTestXla"),
     (MAPPERS, "jnp.minimum(rank, header.reachable_count.astype(np.int32))", "rank", "HistogramTestXla and integers"),
     (MAPPERS, "is_kept &= mask", "pass", "CountingTestXla and masks"),
     (MAPPERS, "is_in_entry = probe < end", "is_in_entry = probe < end - 1", "LookupTestXla"),
-    (MAPPERS, "jnp.minimum(probe, self.interval_count)", "probe", "LookupTestXla"),
+    (MAPPERS, "jnp.minimum(probe, self.spec.bin_count)", "probe", "LookupTestXla"),
     (f"{BINNING}/lookup.py", "capacity = 2**spec.step_count - 1", "capacity = 2**spec.step_count", "LookupTestXla"),
     (f"{BINNING}/thresholds.py", "xp.maximum(underestimate, overestimate)", "underestimate", "HistogramTestXla and skewed_edges"),
     (f"{BINNING}/thresholds.py", "xp.maximum(underestimate, overestimate)", "overestimate", "HistogramTestXla and skewed_edges"),
@@ -38,25 +38,25 @@ MUTATIONS = [
     (f"{BINNING}/edges.py", "index * step_high + index * (step - step_high)", "index * step", "BinsTest and bitwise"),
     (f"{BINNING}/edges.py", "if in_float32 is False:", "if True:", "BinsTest and bitwise"),
     (f"{BINNING}/min_max.py", "is_kept &= operands.mask", "pass", "HistogramTestXla and masked"),
-    (f"{HISTOGRAM}/cpu.py", "axis) >= overlap", "axis) >= overlap - 1", "CpuBlocksTest"),
+    (f"{HISTOGRAM}/blocks.py", "axis) >= overlap", "axis) >= overlap - 1", "CpuBlocksTest"),
     (f"{HISTOGRAM}/cpu_few_bins.py", "_NIBBLE_TERMS, _BYTE_TERMS = 15, 16", "_NIBBLE_TERMS, _BYTE_TERMS = 16, 16", "packed_counters"),
     ("jaxops/_algorithms/compaction/xla.py", "mask & ~flags, False", "mask, False", "RunsTestXla"),
-    ("jaxops/_algorithms/counting_sort/xla.py", "ranks < take(sizes, keys)", "ranks <= take(sizes, keys)", "GroupByTestXla"),
+    ("jaxops/_algorithms/sort/counting_xla.py", "ranks < take(sizes, keys)", "ranks <= take(sizes, keys)", "GroupByTestXla"),
     ("pallas_kernels/histogram/triton.py", "unclamped_positions < problem.row_length", "unclamped_positions <= problem.row_length", "CountingTestTriton"),
     ("pallas_kernels/histogram/mosaic.py", "index < region.head_size", "index <= region.head_size", "CountingTestMosaic and lengths"),
     ("pallas_kernels/compaction/tile.py", "flags |= ~self._shift_mask(unmasked)", "pass", "RunsTestMosaic and rows_match"),
     ("pallas_kernels/compaction/mosaic.py", "prefix.flag_count <= self._problem.size", "prefix.flag_count < self._problem.size", "RunsTestMosaic and last_run_within"),
     ("pallas_kernels/counting_sort/mosaic.py", "rank < memory.load(smem.sizes, key)", "rank <= memory.load(smem.sizes, key)", "GroupByTestMosaic and capacity_drops"),
     ("pallas_kernels/counting_sort/mosaic.py", "lax.select(index < stop, key, np.int32(discard_key))", "key", "GroupByTestMosaic and each_group_count"),
-    ("jaxops/_algorithms/selection/radix_select.py", 'flat_ranks, "right"', 'flat_ranks, "left"', "QuantileBackendTestXla"),
-    ("jaxops/_algorithms/selection/bin_mappers.py", "radix_keys.is_nan(x), _convert_index", "False, _convert_index", "QuantileBackendTestXla"),
+    ("jaxops/_numerics/indexing.py", 'keys, "right", method', 'keys, "left", method', "QuantileBackendTestXla"),
+    ("jaxops/_algorithms/radix_select/bin_mappers.py", "floats.is_nan(x), _convert_index", "False, _convert_index", "QuantileBackendTestXla"),
     ("jaxops/_numerics/floats.py", "jnp.where(product == product, product, x)", "product", "QuantileValueTest and bit_for_bit"),
-    ("jaxops/_algorithms/unique/keys.py", "keys == negative_zero_key", "keys == 0", "zeros_and_nans_merge"),
-    ("jaxops/_algorithms/unique/operation.py", "runs.flag_count - ~is_kept.all(-1)", "runs.flag_count", "complex_values_order"),
-    ("jaxops/_algorithms/unique/sorting.py", "digits, reverse=True", "digits", "complex_values_order"),
+    ("jaxops/_ops/unique/words.py", "KeyPolicy(nan_order=", "KeyPolicy(merges_zeros=False, nan_order=", "zeros_and_nans_merge"),
+    ("jaxops/_ops/unique/operation.py", "runs.flag_count - ~is_kept.all(-1)", "runs.flag_count", "complex_values_order"),
+    ("jaxops/_algorithms/sort/columns.py", "digits, reverse=True", "digits", "complex_values_order"),
     ("jaxops/_algorithms/compaction/cpu.py", "jnp.minimum(word_count, size)", "jnp.minimum(word_count, size // 32)", "long_masks"),
     ("jaxops/_algorithms/histogram/feature_rows.py", "(word << 1) - 1", "word - 1", "SegmentReduceTestXla and subnormals"),
-    ("jaxops/_algorithms/segments/deviations.py", "else result - residual", "else result", "moments_of_64_bit_values and TestXla"),
+    ("jaxops/_ops/segments/deviations.py", "else result - residual", "else result", "moments_of_64_bit_values and TestXla"),
 ]  # fmt: skip
 
 
@@ -68,7 +68,7 @@ def run_tests(tests, file=None, text=None, replacement=None):
             source = (copy / file).read_text()
             assert source.count(text) == 1, f"{file} no longer has {text!r} once"
             (copy / file).write_text(source.replace(text, replacement))
-        command = [sys.executable, "-m", "pytest", "-xq", "-k", tests, *TEST_FILES]
+        command = [sys.executable, "-m", "pytest", "-xq", "--all-cases", "-k", tests, *TEST_FILES]
         environment = os.environ | {"PYTHONPATH": str(copy)}
         return subprocess.run(command, cwd=copy, env=environment, capture_output=True).returncode
 

@@ -52,7 +52,7 @@ def run_length_encode(
 
       >>> ids = jnp.array([7, 7, 0, 7, 2, 2])
       >>> runs = jaxops.run_length_encode(ids, where=ids != 0, size=4)
-      >>> encoding.values.tolist(), encoding.counts.tolist(), int(encoding.num_runs)
+      >>> runs.values.tolist(), runs.counts.tolist(), int(runs.num_runs)
       ([7, 7, 2, 0], [2, 1, 2, 0], 3)
     """
     op = "run_length_encode"

@@ -16,11 +16,7 @@ _MODULE_NAME = "flax.serialization"
 
 
 class FlaxSerializable:
-    """The base of a dataclass that has `from_state_dict`."""
-
-    def to_state_dict(self) -> dict[str, Any]:
-        """The leaves as a dict of arrays, for any checkpoint library."""
-        return {key: leaf for key, leaf in vars(self).items() if leaf is not None}
+    """The base of a dataclass that has `to_state_dict` and `from_state_dict`."""
 
     def __post_init__(self) -> None:
         total_class: type = type(self)

@@ -202,6 +202,10 @@ class StreamingHistogram(FlaxSerializable):
             "Convert its `counts`, or call `to_numpy`."
         )
 
+    def to_state_dict(self) -> dict[str, Array]:
+        """The leaves as a dict of arrays, for any checkpoint library."""
+        return {key: leaf for key, leaf in vars(self).items() if leaf is not None}
+
     @classmethod
     def from_state_dict(cls, state: StateDict) -> "StreamingHistogram":
         """Reads the result of `to_state_dict`, or checkpoint format 1, in any integer dtype."""

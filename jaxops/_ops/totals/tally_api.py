@@ -182,6 +182,10 @@ class Tally(FlaxSerializable):
             "array, put the tally first."
         )
 
+    def to_state_dict(self) -> dict[str, Array]:
+        """The leaves as a dict of arrays, for any checkpoint library."""
+        return {"words": self.words}
+
     @classmethod
     def from_state_dict(cls, state: StateDict) -> "Tally":
         """Reads the result of `to_state_dict`, or checkpoint format 1, in any integer dtype."""

@@ -46,7 +46,9 @@ class Memory:
         address = SHARED_BASE
         for i, scratch in enumerate(scratch_types):
             byte_count = scratch.size * scratch.dtype.itemsize
-            stride = get_scratch_bytes([byte_count])  # the padding is out of bounds
+            stride = get_scratch_bytes(
+                np.empty(byte_count, np.uint8)
+            )  # the padding is out of bounds
             array = create_poisoned_array(block_count * stride, np.uint8).view(scratch.dtype)
             detector = create_detector(f"scratch array {i}", False)
             self._allocations["shared"].append(
