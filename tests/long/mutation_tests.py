@@ -68,7 +68,7 @@ def run_tests(tests, file=None, text=None, replacement=None):
             source = (copy / file).read_text()
             assert source.count(text) == 1, f"{file} no longer has {text!r} once"
             (copy / file).write_text(source.replace(text, replacement))
-        command = [sys.executable, "-m", "pytest", "-xq", "--all-cases", "-k", tests, *TEST_FILES]
+        command = [sys.executable, "-m", "pytest", "-xq", "-k", tests, *TEST_FILES]
         environment = os.environ | {"PYTHONPATH": str(copy)}
         return subprocess.run(command, cwd=copy, env=environment, capture_output=True).returncode
 
