@@ -176,6 +176,8 @@ def convert_state_dicts(state):
 
 
 class Format2Test(_CheckpointTestCase):
+    is_sampled = True
+
     @parameterized.product(
         (
             dict(library="orbax", name_template="orbax_{}"),

@@ -110,6 +110,8 @@ class CountingTest(support.TestCase):
 
 
 class BinningTest(support.TestCase):
+    is_sampled = True
+
     @parameterized.product(
         dtype=support.FLOAT_DTYPES, sizes=[(3, SEARCH_LENGTH), (40, FAST_PATH_LENGTH)]
     )

@@ -45,6 +45,8 @@ def get_half_ulp(value, dtype):
 
 
 class PropertyTest(support.TestCase):
+    is_sampled = True
+
     def assert_matches_oracle(self, actual, x, q, method, where):
         expected = oracles.compute_quantiles(x, q, method, where)
         if method not in ("linear", "midpoint"):

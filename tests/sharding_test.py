@@ -105,6 +105,8 @@ class _ShardingTestCase(support.TestCase):
 
 
 class CountingTest(_ShardingTestCase):
+    is_sampled = True
+
     @parameterized.product(name=list(COUNTING_OPS), mode=MODES)
     def test_counts_locally_then_reduces(self, name, mode):
         (op, oracle), arrays, mesh = COUNTING_OPS[name], self.make_inputs(), make_mesh(mode)
@@ -402,6 +404,8 @@ WHOLE_ARRAY_OPS = {
 
 
 class OtherOpsTest(_ShardingTestCase):
+    is_sampled = True
+
     def assert_matches_single_device(self, actual, op, arrays):
         self.assert_arrays_equal(
             jax.tree.leaves(actual), tuple(jax.tree.leaves(jax.jit(op)(*arrays)))

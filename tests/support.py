@@ -105,7 +105,7 @@ class TestCase(parameterized.TestCase):
     # Compiling is most of the suite's time. Tests of structure, and of code that users never run on
     # a CPU, skip LLVM's optimiser. XLA's own passes still run, and Mosaic's PTX is the same.
     uses_llvm_optimizer = True
-    is_sampled = False  # for sweeps of variants: see conftest.py
+    is_sampled = False  # for sweeps: see conftest.py
 
     @classmethod
     def tearDownClass(cls):

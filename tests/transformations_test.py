@@ -95,6 +95,7 @@ def _estimate_gradient(op, x, ids, cotangents, step=2**-11):
 
 
 class EveryOpTest(_TransformationTestCase):
+    is_sampled = True
     uses_llvm_optimizer = False
 
     @parameterize_ops

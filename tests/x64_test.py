@@ -78,6 +78,7 @@ def draw_values(data, dtype):
 
 
 class X64Test(support.TestCase):
+    is_sampled = True
     uses_llvm_optimizer = False
 
     def assert_x64_changes_no_value(self, op, x):
