@@ -1,7 +1,7 @@
 """Validates the fractions `q`, and carries them at full precision whatever the x64 setting.
 
 An encoded `q` has one more axis. If `q` is concrete, that holds the two uint32 words of each
-float64, low word first. If `q` is traced, it has length 1.
+float64. If `q` is traced, it has length 1.
 """
 
 from typing import Any
@@ -30,7 +30,8 @@ def encode_q(op: str, q: Any) -> Any:
     for value in values.ravel().tolist():
         if not 0 <= value <= 1:
             raise ValueError(INVALID_Q_MESSAGE.format(op, value))
-    return np.array(values, "<f8", order="C")[..., None].view("<u4")
+    # The high word is first: XLA would rewrite the constant [0, n] as an iota, and not fold it.
+    return np.array(values, ">f8", order="C")[..., None].view(">u4").astype(np.uint32)
 
 
 @tracing.jit_implementation()
@@ -47,4 +48,4 @@ def decode_q(encoded_q: Array) -> Array:
     if is_traced(encoded_q):
         return decimals.widen_as_decimal(encoded_q[..., 0])
     words = encoded_q.astype(np.int64)
-    return floats.from_bits(words[..., 1] << 32 | words[..., 0])
+    return floats.from_bits(words[..., 0] << 32 | words[..., 1])
