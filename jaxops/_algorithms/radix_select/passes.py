@@ -101,14 +101,16 @@ def _create_state(plan: _Plan, dtype: np.dtype, count_dtype: np.dtype, rank: int
 
 
 def _append_digit(
-    spec: tuple[DigitMapper, RankMapper, bool],
+    spec: tuple[DigitMapper, RankMapper, bool, bool],
     operands: tuple[Array, Array, _State],
     target: Target,
 ) -> _State:
     """Finds the bin that holds each rank, and appends its digit to the rank's prefix."""
     counts, parameters, (table, prefixes, skipped_counts, element_count, _) = operands
-    (mapper, rank_mapper, has_few_comparisons), inclusive_sum = spec, lax.cumsum(counts[:-1])
-    element_count = jnp.maximum(element_count, inclusive_sum[-1])  # the first pass counts all
+    mapper, rank_mapper, has_few_comparisons, may_be_first = spec
+    inclusive_sum = lax.cumsum(counts[:-1])
+    if may_be_first:  # only the first pass counts all elements
+        element_count = jnp.maximum(element_count, inclusive_sum[-1])
     ranks = rank_mapper.compute_ranks(parameters, element_count)
 
     def count_before(bin_index: Array) -> Array:
@@ -153,11 +155,11 @@ def select_by_radix(
     comparison_count = row_count * plan.mapper.bin_count * plan.mapper.slot_count
     has_few_comparisons = is_static(comparison_count) and comparison_count <= _MAX_COMPARISON_COUNT
 
-    def run_pass(state: _State) -> _State:
+    def run_pass(state: _State, may_be_first: bool = True) -> _State:
         table = jnp.expand_dims(state.table, axes.reduction_axes)
         inputs = HistogramOperands((x[..., None],), (table,), masks)
         counts = apply_operation(histogram, inputs, axes, axis_name=axis_name, target=target).sums
-        digit_spec = plan.mapper, spec.rank_mapper, has_few_comparisons
+        digit_spec = plan.mapper, spec.rank_mapper, has_few_comparisons, may_be_first
         row_operands = counts, parameters.squeeze(axes.reduction_axes), state
         return call_deferred(_append_digit, digit_spec, row_operands, batch_rank, takes_target=True)
 
@@ -166,9 +168,11 @@ def select_by_radix(
     zeros = map(ad.zeros_like_aval, jax.make_jaxpr(run_pass)(state).out_avals)
     state = _State(*map(jnp.bitwise_or, zeros, state))
     # On a GPU, the loop's counter and the copies of its state would be a third of the launches.
-    is_gpu = target is not None and target.platform == "cuda"
-    unroll = is_gpu and plan.pass_count <= _MAX_UNROLLED_PASS_COUNT
-    state = lax.fori_loop(0, plan.pass_count, lambda _, x: run_pass(x), state, unroll=unroll)
+    if target and target.platform == "cuda" and plan.pass_count <= _MAX_UNROLLED_PASS_COUNT:
+        for index in range(plan.pass_count):
+            state = run_pass(state, index == 0)
+    else:
+        state = lax.fori_loop(0, plan.pass_count, lambda _, x: run_pass(x), state)
     values = sort_keys.from_key(state.prefixes, x.dtype, sort_keys.RADIX_KEYS)
     if floats.is_float(x.dtype):
         values = invalid_values.fill_invalid(state.has_nan[..., None], values)
