@@ -130,7 +130,7 @@ def format_header():
 
 def plot_ratios(measurements, path):
     figure, axes = pyplot.subplots(figsize=(9, 1.5 + 0.4 * len(measurements)), layout="constrained")
-    for name, marker in zip(BASELINES, "osD^v<", strict=True):
+    for name, marker in zip(BASELINES, "osD^v<>", strict=True):
         ratios = [
             m.seconds.get(m.get_fastest(name), np.nan) / m.seconds["jit"]
             for m in measurements.values()

@@ -24,6 +24,7 @@ boost_histogram = LazyModule("boost_histogram")
 cupy = LazyModule("cupy")
 fast_histogram = LazyModule("fast_histogram")
 paddle = LazyModule("paddle")
+pandas = LazyModule("pandas")
 torch = LazyModule("torch")
 
 
@@ -48,6 +49,7 @@ LIBRARIES = {
         "torch", {"cpu": lambda x: torch.from_numpy(x), "gpu": lambda x: torch.from_dlpack(x)}
     ),
     "paddle": Library("paddle", {"cpu": lambda x: paddle.to_tensor(x)}),
+    "pandas": Library("pandas", {"cpu": lambda x: pandas.Series(x)}),
     "fast": Library("fast_histogram", {"cpu": np.asarray}),
     "boost": Library("boost_histogram", {"cpu": np.asarray}),
     "cupy": Library("cupy", {"gpu": lambda x: cupy.from_dlpack(x)}),

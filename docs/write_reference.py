@@ -9,7 +9,8 @@ import jaxops
 SECTIONS = {
     "Counting": "number_count bincount joint_count",
     "Histograms": "histogram histogram_bin_edges histogramdd RangeError",
-    "Quantiles": "quantile median",
+    "Quantiles": "quantile median segment_quantile",
+    "Top-k and top-p": "top_k TopK kth_value top_p_threshold",
     "Runs": "unique_consecutive run_length_encode Runs run_length_decode",
     "Grouping": "group_by Groups align_groups AlignedGroups",
     "Distinct values and selection": "unique unique_all Unique nonzero masked_select Selection",

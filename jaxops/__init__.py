@@ -21,9 +21,10 @@ from jaxops._ops.histograms.api import (
 )
 from jaxops._ops.nonzero.api import Selection, masked_select, nonzero
 from jaxops._ops.one_hot.api import one_hot
-from jaxops._ops.quantiles.api import median, quantile
+from jaxops._ops.quantiles.api import median, quantile, segment_quantile
 from jaxops._ops.runs.api import Runs, run_length_decode, run_length_encode, unique_consecutive
 from jaxops._ops.segments.api import segment_reduce
+from jaxops._ops.top_k.api import TopK, kth_value, top_k, top_p_threshold
 from jaxops._ops.totals.streaming_api import StreamingHistogram
 from jaxops._ops.totals.tally_api import Tally
 from jaxops._ops.unique.api import Unique, unique, unique_all
@@ -45,6 +46,7 @@ __all__ = [
     "Selection",
     "StreamingHistogram",
     "Tally",
+    "TopK",
     "Unique",
     "align_groups",
     "bincount",
@@ -57,6 +59,7 @@ __all__ = [
     "histogram_bin_index",
     "histogramdd",
     "joint_count",
+    "kth_value",
     "less_equal",
     "less_than",
     "masked_select",
@@ -68,7 +71,10 @@ __all__ = [
     "quantile",
     "run_length_decode",
     "run_length_encode",
+    "segment_quantile",
     "segment_reduce",
+    "top_k",
+    "top_p_threshold",
     "unique",
     "unique_all",
     "unique_consecutive",

@@ -168,6 +168,21 @@ def compute_quantiles(x, q, method="linear", where=True):
     return np.array([[_compute_row_quantile(row, p, method) for row in rows] for p in q], object)
 
 
+def rank_elements(row, largest=False, where=True):
+    """Returns the indices of the unmasked elements, best first, in NumPy's order of values."""
+    values = _to_python_numbers(row)
+    indices = np.flatnonzero(np.broadcast_to(where, row.shape)).tolist()
+    get_key = lambda i: (1, 0) if values[i] != values[i] else (0, values[i])
+    return sorted(indices, key=get_key, reverse=largest)  # stable, also if reversed
+
+
+def find_top_p_threshold(row, p):
+    """For float64 logits that have a finite maximum."""
+    row = -np.sort(-row[row > -np.inf])
+    sums = np.cumsum(np.exp(row - row[0]))
+    return row[-1 if p >= 1 else np.searchsorted(sums, p * sums[-1])]
+
+
 def find_unique(x, size, where=None, fill_value=0):
     """Returns the fields of `unique_all`."""
     flat_indices = np.flatnonzero(np.broadcast_to(True if where is None else where, x.shape))

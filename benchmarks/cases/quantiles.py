@@ -1,10 +1,11 @@
-"""`quantile` and `median`."""
+"""`quantile`, `median` and `segment_quantile`."""
 
 import functools
 
 import jax.numpy as jnp
 import numpy as np
 from inputs import generate_values
+from jax import lax
 from libraries import cupy, torch
 from workload import Case, Workload
 
@@ -51,6 +52,29 @@ def build_quantile(rng, n, q_count=1):
     )
 
 
+def build_weighted_quantile(rng, n):
+    keywords = dict(q=0.9, method="inverted_cdf")
+    return Workload(
+        (generate_values(rng, n), rng.random(n, np.float32)),
+        lambda x, w, **options: jaxops.quantile(x, weights=w, **keywords, **options),
+        {"numpy": lambda x, w: np.quantile(x, weights=w, **keywords)},
+    )
+
+
+def build_segment_quantile(rng, n, bins=1000, data="uniform"):
+    def sort_pairs(x, ids):
+        sizes, x = jnp.bincount(ids, length=bins), lax.sort((ids, x), num_keys=2)[1]
+        starts = jnp.cumsum(sizes) - sizes
+        return (x[starts + (sizes - 1) // 2] + x[starts + sizes // 2]) / 2
+
+    return Workload(
+        (generate_values(rng, n, data=data), rng.integers(0, bins, n, np.int32)),
+        lambda x, ids: jaxops.segment_quantile(x, ids, bins, 0.5),
+        {"jnp": sort_pairs, "pandas": lambda x, ids: x.groupby(ids).median().to_numpy()},
+        _TOLERANCE,
+    )
+
+
 N = 10_000_019
 HEADLINE_CASES = [Case(build_median, N)]
 CPU_CASES = [
@@ -58,9 +82,12 @@ CPU_CASES = [
     *(Case(build_median, N, data=data) for data in ("skewed", "constant")),
     *(Case(build_median, 1_000_003, row_length=length) for length in (5, 101, 10_001)),
     *(Case(build_quantile, N, q_count=count) for count in (1, 9)),
+    Case(build_weighted_quantile, 1_000_003),
+    *(Case(build_segment_quantile, 1_000_003, data=data) for data in ("uniform", "constant")),
 ]
 GPU_HEADLINE_CASES = [Case(build_median, 2**26, repeat_count=16)]
 GPU_CASES = [
+    *(Case(build, 2**24) for build in (build_weighted_quantile, build_segment_quantile)),
     *(Case(build_quantile, 2**26, q_count=count) for count in (1, 9, 99)),
     Case(build_median, 2**26, repeat_count=16, data="constant"),
     # On either side of the crossovers between sorting and counting.

@@ -112,6 +112,11 @@ def replicate_axes(x: Array, axes: Sequence[int] | None = None) -> Array:
     return jax.reshard(x, x_type.sharding.update(spec=spec))
 
 
+def gather_shards(x: Array, axis_name: AxisName) -> Array:
+    """Concatenates the devices' `x` along its last axis. The result is equal on all of them."""
+    return jax.lax.all_gather(x, axis_name, axis=x.ndim - 1, tiled=True, to="invarying")
+
+
 def map_explicit_axes(program: ShardProgram, input_types: Sequence[ShapedArray]) -> _Function:
     partitioning, mesh = _Partitioning(program.axes, input_types), _get_mesh(input_types)
     return jax.shard_map(

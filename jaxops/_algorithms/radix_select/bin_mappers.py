@@ -58,11 +58,12 @@ class DigitMapper(BinMapper):
     """One pass of radix select. The table is `slot_count` prefixes, then a shift.
 
     `key >> shift` is a prefix followed by a digit. If a slot has that prefix, the element goes to
-    the slot's bin for that digit. One more bin, the last, counts NaNs.
+    the slot's bin for that digit. One more bin, the last, counts NaNs if they propagate.
     """
 
     slot_count: int
     digit_bits: int
+    propagates_nan: bool = True
 
     @property
     def bin_count(self) -> int:  # type: ignore[override]
@@ -72,12 +73,13 @@ class DigitMapper(BinMapper):
         assert table is not None
         find_slot = bind_slots(table, self.slot_count, 1 << self.digit_bits)
         shift = table.read_entry(-1)
+        policy = sort_keys.RADIX_KEYS._replace(nan_order="sign" if self.propagates_nan else "last")
 
         def map_values(x: Array, _: bool) -> Array:
-            high_bits = sort_keys.to_key(x, sort_keys.RADIX_KEYS) >> shift
+            high_bits = sort_keys.to_key(x, policy) >> shift
             digit = high_bits.astype(np.int32) & (1 << self.digit_bits) - 1
             index = find_slot(high_bits >> self.digit_bits) + digit
-            if floats.is_float(x.dtype):
+            if floats.is_float(x.dtype) and self.propagates_nan:
                 return jnp.where(floats.is_nan(x), _convert_index(self.bin_count - 1), index)
             return index
 

@@ -100,7 +100,7 @@ def _compute_selection_jvp(
     primals: tuple[RankOperands],
     tangents: tuple[RankOperands],
 ) -> tuple[RankedElements, RankedElements]:
-    (x, mask, _), selected = primals[0], select_ranks(spec, axes, axis_name, *primals)
+    (x, mask, *_), selected = primals[0], select_ranks(spec, axes, axis_name, *primals)
     tangent = RankedElements(*(zero_from_primal(y, symbolic_zeros=True) for y in selected))
     if floats.is_float(x.dtype) and not isinstance(tangents[0].x, SymbolicZero):
         arrays = x, mask, selected.values, tangents[0].x

@@ -3,6 +3,7 @@
 Every rank has a slot of bins, so all ranks share each pass. Shards exchange only the counts.
 """
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from jaxops._algorithms.histogram.operation import Histogram
 from jaxops._algorithms.histogram.problem import HistogramOperands
 from jaxops._algorithms.radix_select import bin_mappers
 from jaxops._algorithms.radix_select.bin_mappers import DigitMapper
+from jaxops._algorithms.radix_select.masses import IntegerMasses
 from jaxops._algorithms.radix_select.problem import (
     RankedElements,
     RankMapper,
@@ -137,7 +139,7 @@ def select_by_radix(
     target: Target | None,
 ) -> RankedElements:
     """The ranks' parameters must be equal along `axis_name`. `target` is set during lowering."""
-    x, mask, parameters = operands
+    x, mask, parameters, masses = operands
     row_count, row_length = math.prod(axes.get_batch_shape(operands)), axes.get_row_length(operands)
     if not is_static(row_length):
         row_length = _SYMBOLIC_ROW_LENGTH if row_count == 1 else _SYMBOLIC_BATCH_ROW_LENGTH
@@ -150,14 +152,16 @@ def select_by_radix(
         if spec.request.name.startswith("triton")
         else _MAX_PASS_BIN_COUNT,
     )
-    histogram = Histogram((plan.mapper,), spec.count_dtype, spec.request)
+    mapper = dataclasses.replace(plan.mapper, propagates_nan=spec.propagates_nan)
+    weight_mapper = None if masses is None else IntegerMasses()
+    histogram = Histogram((mapper,), spec.count_dtype, spec.request, weight_mapper)
     masks, batch_rank = () if mask is None else (mask,), len(axes.batch_axes)
     comparison_count = row_count * plan.mapper.bin_count * plan.mapper.slot_count
     has_few_comparisons = is_static(comparison_count) and comparison_count <= _MAX_COMPARISON_COUNT
 
     def run_pass(state: _State, may_be_first: bool = True) -> _State:
         table = jnp.expand_dims(state.table, axes.reduction_axes)
-        inputs = HistogramOperands((x[..., None],), (table,), masks)
+        inputs = HistogramOperands((x[..., None],), (table,), masks, masses)
         counts = apply_operation(histogram, inputs, axes, axis_name=axis_name, target=target).sums
         digit_spec = plan.mapper, spec.rank_mapper, has_few_comparisons, may_be_first
         row_operands = counts, parameters.squeeze(axes.reduction_axes), state

@@ -19,17 +19,20 @@ class RankMapper(Protocol):
 
 class RankSpec(NamedTuple):
     rank_mapper: RankMapper
-    count_dtype: np.dtype  # holds the length of a row, over all devices
+    count_dtype: np.dtype  # holds the length of a row over all devices; with masses, int64
     request: dispatch.ImplementationRequest
+    propagates_nan: bool = True  # if False, NaN is the largest value
 
 
 class RankOperands(NamedTuple):
     x: Array
     mask: Array | None
     parameters: Array  # of the rank mapper, of size 1 along every reduction axis
+    # From `convert_to_masses`. An element then stands for that many copies of itself.
+    masses: Array | None = None
 
 
 class RankedElements(NamedTuple):
-    values: Array  # NaN if the row has an unmasked NaN
+    values: Array  # if NaN propagates, NaN for a row that has an unmasked one
     # Of unmasked elements. If it is 0, `values` is arbitrary; if `values` is NaN, it is arbitrary.
     element_count: Array

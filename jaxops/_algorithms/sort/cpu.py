@@ -12,7 +12,7 @@ from pallas_kernels.sizes import select_index_dtype
 
 MAX_LENGTH = 2**31 - 1
 MIN_RADIX_SORT_LENGTH = 1 << 13  # a shorter row does not repay the compile time
-_RADIX = 256  # a larger one saves passes, but each writes to more cache lines at once
+_MAX_DIGIT_BITS = 11  # more would save passes, but each writes to more cache lines at once
 
 
 def _count_keys[T](
@@ -68,23 +68,30 @@ def sort_by_comparison(keys: Array) -> tuple[Array, Array]:
 
 
 def sort_by_radix(keys: Array) -> tuple[Array, Array]:
-    """As `sort_by_comparison`, least significant byte first."""
-    pairs, scratch = _pack_with_indices(keys), jnp.zeros(keys.size, np.uint64)
-    for shift in range(32, 32 + 8 * keys.dtype.itemsize, 8):
-        pairs, scratch = _sort_by_digit(pairs, scratch, shift), pairs
+    """As `sort_by_comparison`."""
+    pairs = sort_by_bits(_pack_with_indices(keys), 32, 32 + 8 * keys.dtype.itemsize)
     return _unpack_indices(pairs, keys.dtype)
 
 
-def _sort_by_digit(pairs: Array, output: Array, shift: int) -> Array:
+def sort_by_bits(words: Array, start: int, stop: int) -> Array:
+    """Sorts uint64 `words` by their bits from `start` to `stop`, least significant digit first."""
+    pass_count = math.ceil((stop - start) / _MAX_DIGIT_BITS)
+    digit_bits, scratch = math.ceil((stop - start) / pass_count), jnp.zeros_like(words)
+    for shift in range(start, stop, digit_bits):
+        words, scratch = _sort_by_digit(words, scratch, shift, 1 << digit_bits), words
+    return words
+
+
+def _sort_by_digit(pairs: Array, output: Array, shift: int, radix: int) -> Array:
     """A counting sort that overwrites `output`."""
 
     def read_digit(index: Array) -> Array:
-        return (read_element(pairs, index)[0] >> shift).astype(np.int32) & _RADIX - 1
+        return (read_element(pairs, index)[0] >> shift).astype(np.int32) & radix - 1
 
     def move_pair(output: Array, index: Array, destination: Array) -> Array:
         return write_element(output, destination[0], read_element(pairs, index))
 
     length = np.int32(pairs.size)
-    counts, _ = _count_keys(read_digit, length, jnp.zeros(_RADIX, np.int32), lambda *_: None, None)
+    counts, _ = _count_keys(read_digit, length, jnp.zeros(radix, np.int32), lambda *_: None, None)
     starts = jnp.cumsum(counts, dtype=np.int32) - counts
     return _count_keys(read_digit, length, starts, move_pair, output)[1]

@@ -1,6 +1,7 @@
 """The jitted implementation of the counting ops, which binds the `Histogram` operation once."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Concatenate, NamedTuple
 
@@ -16,6 +17,7 @@ from jaxops._core import dispatch, invalid_values, tracing
 from jaxops._core.operation import AxisName, AxisSpec
 from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats
+from jaxops._numerics.sizes import is_static
 
 
 class CountOptions(NamedTuple):
@@ -27,6 +29,17 @@ class CountOptions(NamedTuple):
     weights_name: str = "weights"  # the op's parameter, for error messages
     has_python_weight: bool = False  # it is summed at full width, but does not set the dtype
     has_wide_sums: bool = False  # the weights were 64-bit integers, before any narrowing
+
+    def get_row_length(self, shape: tuple[int, ...]) -> int:
+        """Over all devices along `axis_name`."""
+        length = math.prod(shape[axis] for axis in self.reduction_axes)
+        return length if self.axis_name is None else length * lax.axis_size(self.axis_name)
+
+    def get_count_dtype(self, shape: tuple[int, ...]) -> np.dtype:
+        """It holds the row length."""
+        if not is_static(length := self.get_row_length(shape)):
+            return tracing.get_default_int()
+        return np.dtype(np.int32 if length < 2**31 else np.int64)
 
     @property
     def overflow_message(self) -> str:

@@ -1,4 +1,4 @@
-"""Exact quantiles and medians."""
+"""Exact quantiles and medians, of rows and of segments."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from jaxops._core.operation import AxisName
 from jaxops._ops.counting.counts import CountOptions
 from jaxops._ops.quantiles import fractions
 from jaxops._ops.quantiles.position import INTERPOLATING_METHODS, Method
-from jaxops._ops.quantiles.rows import QuantileSpec, compute_quantiles
+from jaxops._ops.quantiles.rows import QuantileArrays, QuantileSpec, compute_quantiles
+from jaxops._ops.quantiles.weights import INVALID_WEIGHTS_MESSAGE
 
 _MAX_Q_COUNT = 2**20
 
@@ -24,6 +25,7 @@ def quantile(
     keepdims: bool = False,
     *,
     method: Method = "linear",
+    weights: ArrayLike | None = None,
     where: ArrayLike | None = None,
     axis_name: AxisName = None,
     implementation: str | None = None,
@@ -42,9 +44,11 @@ def quantile(
         at most six places that rounds to it, if there is one.
       axis: The axes to reduce; by default, all.
       keepdims: Whether to keep the reduced axes, with length 1.
-      method: For a quantile between two elements. `lower`, `higher` and `nearest` return one of
-        them, in the dtype of `x`. `linear` and `midpoint` return the float dtype of `x`, or the
-        default float dtype for integers; float64 for 64-bit integers.
+      method: One of NumPy's 13. `lower`, `higher`, `nearest`, `inverted_cdf` and
+        `closest_observation` return an element, in the dtype of `x`. The others return the float
+        dtype of `x`, or the default float dtype for integers; float64 for 64-bit integers.
+      weights: They broadcast to `x`, and need `method="inverted_cdf"`. A row with a negative or
+        non-finite weight, or a total of 0, is invalid.
       where: A mask that broadcasts to `x`. `~jnp.isnan(x)` gives `np.nanquantile`.
       axis_name: A mapped axis to reduce too. `q` must be equal along it.
       implementation, name: As for `number_count`.
@@ -59,17 +63,18 @@ def quantile(
       >>> jaxops.quantile(x, 0.9, method="lower", where=x > 0)
       Array(5, dtype=int32)
     """
-    validation.validate_choice("quantile: `method`", method, get_args(Method))
-    keywords = (axis, keepdims, where, axis_name, implementation)
-    q = fractions.validate_q("quantile", q)
-    if q.ndim > 1:
+    op, keywords = "quantile", (axis, keepdims, where, axis_name, implementation)
+    encoded_q = _validate_q_and_method(op, q, method)
+    x = validation.validate_array(op, "x", x, validation.NUMBER_KINDS)
+    kinds = ("bool", *validation.NUMBER_KINDS)
+    weights = validation.validate_broadcastable(op, "weights", weights, kinds, x.shape)
+    if weights is not None and method != "inverted_cdf":
         raise ValueError(
-            f"quantile: `q` must be a number or 1-d, got shape {q.shape}. "
-            "Flatten it, or map over it with `jax.vmap`."
+            f"{op}: `method` must be 'inverted_cdf' with `weights`, got {method!r}. "
+            "Pass that method."
         )
-    validation.check_output_size("quantile", "q", q.shape, _MAX_Q_COUNT)
     with tracing.name_scope(name):
-        return _run_quantile("quantile", x, fractions.encode_q("quantile", q), method, *keywords)
+        return _run_quantile(op, QuantileArrays(x, None, weights), encoded_q, method, *keywords)
 
 
 def median(
@@ -89,13 +94,76 @@ def median(
       Array(4.5, dtype=float32)
     """
     keywords = (axis, keepdims, where, axis_name, implementation)
+    x = validation.validate_array("median", "x", x, validation.NUMBER_KINDS)
     with tracing.name_scope(name):
-        return _run_quantile("median", x, None, "linear", *keywords)
+        return _run_quantile("median", QuantileArrays(x, None), None, "linear", *keywords)
+
+
+def segment_quantile(
+    values: ArrayLike,
+    ids: ArrayLike,
+    num_segments: int,
+    q: ArrayLike | Sequence[float],
+    *,
+    method: Method = "linear",
+    where: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    name: str | None = None,
+) -> Array:
+    """The `quantile` of the values that have each id. Ids out of range are ignored.
+
+    It sorts all values once, so its cost does not grow with the number of segments. Sharded
+    input is gathered.
+
+    Args:
+      values: Integers or floats, of any shape.
+      ids: Integer or boolean ids, with the shape of `values`.
+      num_segments: The number of segments. Static.
+      q, method, where, axis_name, name: As for `quantile`.
+
+    Returns:
+      The quantiles, `[*q.shape, num_segments]`. An empty segment gives NaN, or is invalid if the
+      result is an integer.
+
+    Examples:
+      >>> values, ids = jnp.array([5.0, 1.0, 7.0, 2.0, 9.0]), jnp.array([0, 1, 0, 1, 1])
+      >>> jaxops.segment_quantile(values, ids, 3, 0.5).tolist()
+      [6.0, 2.0, nan]
+    """
+    op = "segment_quantile"
+    encoded_q = _validate_q_and_method(op, q, method)
+    values = validation.validate_array(op, "values", values, validation.NUMBER_KINDS)
+    ids = validation.validate_array(op, "ids", ids, validation.ID_KINDS)
+    if values.shape != ids.shape:
+        raise ValueError(
+            f"{op}: `values` must have the shape of `ids`, {ids.shape}, got shape {values.shape}. "
+            "Map over feature axes with `jax.vmap`."
+        )
+    num_segments = validation.validate_size(op, "num_segments", num_segments)
+    validation.check_count_fits_dtype(op, "ids", ids.size, tracing.get_default_int())
+    arrays, keywords = (
+        QuantileArrays(values, None, None, ids),
+        (None, False, where, axis_name, None),
+    )
+    with tracing.name_scope(name):
+        return _run_quantile(op, arrays, encoded_q, method, *keywords, num_segments)
+
+
+def _validate_q_and_method(op: str, q: object, method: Method) -> Array:
+    validation.validate_choice(f"{op}: `method`", method, get_args(Method))
+    array = fractions.validate_q(op, q)
+    if array.ndim > 1:
+        raise ValueError(
+            f"{op}: `q` must be a number or 1-d, got shape {array.shape}. "
+            "Flatten it, or map over it with `jax.vmap`."
+        )
+    validation.check_output_size(op, "q", array.shape, _MAX_Q_COUNT)
+    return fractions.encode_q(op, array)
 
 
 def _run_quantile(
     op: str,
-    x: ArrayLike,
+    arrays: QuantileArrays,
     q: Array | None,
     method: Method,
     axis: validation.Axes,
@@ -103,8 +171,9 @@ def _run_quantile(
     where: ArrayLike | None,
     axis_name: AxisName,
     implementation: str | None,
+    segment_count: int | None = None,
 ) -> Array:
-    x = validation.validate_array(op, "x", x, ("integer", "float"))
+    x = arrays.x
     where = validation.validate_broadcastable(op, "where", where, ("bool",), x.shape)
     options = CountOptions(
         dispatch.create_request(op, implementation),
@@ -115,22 +184,24 @@ def _run_quantile(
     kept_axes = options.reduction_axes if keepdims else ()
     batch_shape = tuple(n for a, n in enumerate(x.shape) if a not in options.reduction_axes)
     if q is not None:
-        validation.check_output_size(op, "q", q.shape[:-1] + batch_shape)
-    if not batch_shape and (padded := padding.pad_reduction(op, x.shape, x, where)):
-        (x, where), options = padded, options._replace(reduction_axes=(0,))
-    is_float, interpolates = (
-        validation.get_kind(x.dtype) == "float",
-        method in INTERPOLATING_METHODS,
-    )
+        segment_shape = () if segment_count is None else (segment_count,)
+        validation.check_output_size(op, "q", q.shape[:-1] + batch_shape + segment_shape)
+    if not batch_shape and (padded := padding.pad_reduction(op, x.shape, arrays, where)):
+        (arrays, where), options = padded, options._replace(reduction_axes=(0,))
+    is_float = validation.get_kind(x.dtype) == "float"
+    interpolates = method in INTERPOLATING_METHODS
     float_dtype = x.dtype if is_float else tracing.get_float_for_integers(x.dtype)
-    spec = QuantileSpec(options, method, kept_axes, float_dtype)
+    spec = QuantileSpec(options, method, kept_axes, float_dtype, segment_count)
     compute = functools.partial(compute_quantiles, spec)
+    arrays, has_weights = arrays._replace(where=where), arrays.weights is not None
+    may_be_empty = where is not None or segment_count is not None or 0 in x.shape
     with tracing.allow_parameter_transfers(x):
         if interpolates and tracing.is_wide_integer(x.dtype):
-            return tracing.call_with_wide_results(compute, x, q, where).values
-        if is_float or interpolates or (where is None and 0 not in x.shape):
-            return compute(x, q, where).values
-        with tracing.eager_if_concrete(x, q, where, unless=axis_name is not None):
-            values, is_empty = compute(x, q, where)
-    invalid_values.raise_if_concrete(is_empty, spec.empty_row_message)
+            return tracing.call_with_wide_results(compute, arrays, q).values
+        if not has_weights and (is_float or interpolates or not may_be_empty):
+            return compute(arrays, q).values
+        with tracing.eager_if_concrete(*arrays, q, unless=axis_name is not None):
+            values, is_invalid = compute(arrays, q)
+    message = INVALID_WEIGHTS_MESSAGE if has_weights else spec.empty_row_message
+    invalid_values.raise_if_concrete(is_invalid, message)
     return values

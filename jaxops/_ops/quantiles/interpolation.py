@@ -13,7 +13,7 @@ from jaxops._core import tracing
 from jaxops._core.deferred import call_deferred
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.double_double import DoubleDouble
-from jaxops._ops.quantiles.position import Method, Position
+from jaxops._ops.quantiles.position import CONTINUOUS_METHODS, Method, Position
 
 _SCALE_EXPONENT = 600  # scales tiny neighbours out of the subnormal range
 
@@ -21,7 +21,8 @@ _SCALE_EXPONENT = 600  # scales tiny neighbours out of the subnormal range
 class Interpolated(NamedTuple):
     values: Array
     fractions: Array  # the derivative in the upper neighbour
-    slopes: Array  # the derivative in `q` of the "linear" method
+    slopes: Array  # the derivative in `q`
+    index_slopes: Array  # the derivative of `fractions` in `q`
 
 
 class InterpolationSpec(NamedTuple):
@@ -31,16 +32,16 @@ class InterpolationSpec(NamedTuple):
 
 def _interpolate_row(spec: InterpolationSpec, operands: tuple[Array, Position]) -> Interpolated:
     neighbours, position = operands
-    _, fraction = position.compute_interval()
-    if spec.method == "midpoint":
-        fraction = jnp.where((fraction > 0) & (fraction < 1), 0.5, fraction)
+    _, fraction = position.compute_interval(spec.method)
+    index_slope = position.compute_index_slope(spec.method)
     is_wide = tracing.is_wide_integer(neighbours.dtype)
     interpolate = _interpolate_wide_integers if is_wide else _interpolate_floats
     lower, upper = jnp.split(neighbours, 2)
     value, difference = interpolate(lower, upper, fraction)
     # A value that is not finite does not change with `q`.
-    slope = jnp.where(jnp.isfinite(value), difference * position.last_rank, 0)
-    derivatives = (x.astype(f"f{max(4, spec.dtype.itemsize)}") for x in (fraction, slope))
+    slope = jnp.where(jnp.isfinite(value) & (index_slope != 0), difference * index_slope, 0)
+    dtype = f"f{max(4, spec.dtype.itemsize)}"
+    derivatives = (x.astype(dtype) for x in (fraction, slope, index_slope))
     return Interpolated(_round_to_dtype(value, spec.dtype), *derivatives)
 
 
@@ -124,16 +125,18 @@ def _compute_interpolation_jvp(
     outputs = interpolate_neighbours(spec, *primals)
     neighbour_tangents, (q_tangent, _) = tangents
     values = fractions = slopes = jnp.zeros_like(outputs.slopes)
-    last_rank = primals[1].last_rank.astype(values.dtype)
+    index_slopes = lax.stop_gradient(outputs.index_slopes)
     if _is_nonzero(neighbour_tangents):
         lower, upper = jnp.split(neighbour_tangents.astype(values.dtype), 2, axis=-1)
         values += (1 - outputs.fractions) * lower + outputs.fractions * upper
-        slopes += (upper - lower) * last_rank
-    if _is_nonzero(q_tangent) and spec.method == "linear":
+        slopes += (upper - lower) * index_slopes
+    if _is_nonzero(q_tangent) and spec.method in CONTINUOUS_METHODS:
         q_tangent = q_tangent[..., 0].astype(values.dtype)
         values += outputs.slopes * q_tangent
-        fractions += last_rank * q_tangent
-    return outputs, Interpolated(values.astype(spec.dtype), fractions, slopes)
+        fractions += index_slopes * q_tangent
+    return outputs, Interpolated(
+        values.astype(spec.dtype), fractions, slopes, jnp.zeros_like(slopes)
+    )
 
 
 def _is_nonzero(tangent: Array | SymbolicZero) -> bool:

@@ -30,11 +30,11 @@ class ExtremumKeys(WeightMapper):
     def decode_keys(self, keys: Array, dtype: np.dtype) -> Array:
         """The values of `dtype`. An empty segment gets the identity of the reduction."""
         values = sort_keys.from_key(self._orient_keys(keys), dtype, sort_keys.RADIX_KEYS)
-        identity = np.array(_get_value_range(dtype)[not self.is_maximum], dtype)
+        identity = np.array(get_value_range(dtype)[not self.is_maximum], dtype)
         return jnp.where(keys == np.iinfo(keys.dtype).max, identity, values)
 
 
-def _get_value_range(dtype: np.dtype) -> tuple[float, float]:
+def get_value_range(dtype: np.dtype) -> tuple[float, float]:
     if not floats.is_float(dtype):
         return validation.get_integer_range(dtype)
     has_infinity = np.isinf(np.array(np.inf).astype(dtype).astype(np.float64))

@@ -61,6 +61,10 @@ class Segments:
         sums = dataclasses.replace(self, options=shard_options).sum_values(tangents).values
         return (sums if axis_name is None else lax.psum(sums, axis_name)) / counts
 
+    def average_over_ties(self, tangents: Array, is_tied: Array) -> Array:
+        tangents = jnp.where(is_tied, tangents, 0)
+        return self.average_tangents(tangents, jnp.maximum(self.count_elements(is_tied), 1))
+
     def find_extrema(self, values: Array, is_maximum: bool) -> Array:
         mapper, key_dtype = ExtremumKeys(is_maximum), sort_keys.get_key_dtype(values.dtype)
         return mapper.decode_keys(self.reduce_values(values, key_dtype, mapper).sums, values.dtype)

@@ -68,6 +68,5 @@ def _compute_extrema_jvp(
     extrema = segments.gather_results(floats.widen_to_float32(lax.stop_gradient(result)))
     values = lax.stop_gradient(values)
     is_tied = sort_keys.compare_floats(operator.eq, values, extrema) | jnp.isnan(values)
-    tangent = jnp.where(is_tied, tangents[1].astype(extrema.dtype), 0)
-    counts = jnp.maximum(segments.count_elements(is_tied), 1)
-    return result, segments.average_tangents(tangent, counts).astype(result.dtype)
+    tangent = segments.average_over_ties(tangents[1].astype(extrema.dtype), is_tied)
+    return result, tangent.astype(result.dtype)

@@ -1,0 +1,1 @@
+"""`top_k`, `kth_value` and `top_p_threshold`."""
