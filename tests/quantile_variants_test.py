@@ -30,7 +30,7 @@ class MethodsTest(support.TestCase):
         mask = np.arange(24) < lengths[:, None]
         actual = jaxops.quantile(np.tile(x, (24, 1)), Q, 1, method=method, where=mask)
         expected = np.stack([np.quantile(x[:n], Q, method=method) for n in lengths], 1)
-        self.assert_arrays_equal(actual, expected, rtol=1e-15)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-16)  # halfway it is the mean
 
     @parameterized.parameters("hazen", "weibull", "averaged_inverted_cdf")
     def test_derivative_in_q_matches_finite_differences(self, method):

@@ -89,7 +89,9 @@ def _is_sorting_faster(
 def select_ranks(
     spec: RankSpec, axes: AxisSpec, axis_name: AxisName, operands: RankOperands
 ) -> RankedElements:
-    return apply_operation(_SelectRanks(spec), operands, axes, axis_name=axis_name)
+    # A derivative rule calls this outside the context in which its operands were made.
+    with jax.enable_x64(jax.enable_x64.value or spec.count_dtype.itemsize == 8):
+        return apply_operation(_SelectRanks(spec), operands, axes, axis_name=axis_name)
 
 
 @functools.partial(select_ranks.defjvp, symbolic_zeros=True)
