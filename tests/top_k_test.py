@@ -90,13 +90,19 @@ class TopKPropertyTest(support.TestCase):
 class TopKTest(support.TestCase):
     uses_llvm_optimizer = False
 
-    @parameterized.parameters((9001, 4500), (9001, 40), (300, 4), (300, 0), (0, 2))
+    @parameterized.parameters((9001, 4500), (9001, 40), (3001, 1500), (300, 4), (300, 0), (0, 2))
     def test_top_k_of_each_algorithm_keeps_ties_in_input_order(self, length, k):
         x = self.rng.integers(-40, 40, (3, length)).astype(np.float32)
         x[1], x[2, -1:] = np.sort(x[1]), np.nan
         expected = compute_top_k(x, k) if length else ([[-np.inf] * k] * 3, [[-1] * k] * 3)
         actual = jax.jit(lambda x: [y.T for y in jaxops.top_k(x.T, k, axis=0)])(x)
         self.assert_arrays_equal(actual, expected)
+
+    def test_top_k_of_short_rows_that_do_not_fill_their_last_block(self):
+        x = self.rng.integers(-40, 40, (350, 99), np.int8)
+        self.assert_arrays_equal(
+            jaxops.top_k(x, 50, where=x != 39), compute_top_k(x, 50, True, x != 39)
+        )
 
     def test_concrete_64_bit_integers_keep_their_width_and_padding(self):
         actual = jaxops.top_k(np.int64([2**40, 2**40 + 1, 5]), 3, where=np.arange(3) < 2)

@@ -47,7 +47,7 @@ OPS = {
     "weighted_quantile": lambda x, i: jaxops.quantile(x, 0.4, method="inverted_cdf", weights=i + 2),
     "segment_quantile": lambda x, i: jaxops.segment_quantile(x, i * i % 2, 2, [0.3, 1]),
     "top_k": lambda x, i: jaxops.top_k(x, 2, where=i != 0),
-    "kth_value": lambda x, i: jaxops.kth_value(x, 1 + (i[..., 0] > 0)),
+    "kth_value": lambda x, i: jaxops.kth_value(x, jnp.clip(i[..., 0], 1, 2)),
     "top_p": lambda x, i: jaxops.top_p_threshold(x, 0.6),
     "one_hot": lambda x, i: jaxops.one_hot(abs(i), 6),
     "compare": lambda x, i: (jaxops.less_than(x, x.astype(np.float16)), jaxops.equal(i, 2.0)),

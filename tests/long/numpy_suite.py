@@ -1,4 +1,4 @@
-"""Runs the histogram tests that ship with NumPy, in place, against jaxops.
+"""Runs the histogram and quantile tests that ship with NumPy, in place, against jaxops.
 
 It fails if a test fails that is not a known difference.
 """
@@ -8,7 +8,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from numpy.lib.tests import test_histograms
+from numpy.lib.tests import test_function_base, test_histograms
 
 import jaxops
 
@@ -57,12 +57,24 @@ def histogramdd(sample, bins=10, range=None, density=None, weights=None):
     return np.asarray(counts), list(map(np.asarray, edges))
 
 
+def quantile(a, q, axis=None, method="linear", keepdims=False, *, weights=None):
+    a, q, weights = np.asarray(a), np.asarray(q), _to_optional_array(weights)
+    if weights is not None and weights.shape != a.shape and axis is not None:
+        # NumPy's weights may have only the reduced axes, in the order of `axis`.
+        axes = np.lib.array_utils.normalize_axis_tuple(axis, a.ndim)
+        other_axes = [i for i in range(a.ndim) if i not in axes]
+        weights = np.expand_dims(weights.transpose(np.argsort(axes)), other_axes)
+    result = jaxops.quantile(a, q.ravel(), axis, keepdims, method=method, weights=weights)
+    return np.array(result).reshape(q.shape + result.shape[1:])[()]
+
+
 class Plugin:
     @pytest.fixture(autouse=True)
     def patch_numpy(self, monkeypatch):
         for function in (histogram, histogram_bin_edges, histogramdd):
             for module in (np, test_histograms):
                 monkeypatch.setattr(module, function.__name__, function)
+        monkeypatch.setattr(np, "quantile", quantile)
 
     def pytest_collection_modifyitems(self, items):
         for item in items:
@@ -76,4 +88,5 @@ class Plugin:
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     options = ["-q", "-rf", "--tb=line", "-p", "no:cacheprovider", *sys.argv[1:]]
-    sys.exit(pytest.main([test_histograms.__file__, *options], plugins=[Plugin()]))
+    suites = [test_histograms.__file__, f"{test_function_base.__file__}::TestQuantile"]
+    sys.exit(pytest.main([*suites, *options], plugins=[Plugin()]))

@@ -12,6 +12,7 @@ from pallas_kernels.sizes import select_index_dtype
 
 MAX_LENGTH = 2**31 - 1
 MIN_RADIX_SORT_LENGTH = 1 << 13  # a shorter row does not repay the compile time
+_BLOCK_SIZE = 1 << 15  # elements of short rows that are sorted together, in cache
 _MAX_DIGIT_BITS = 11  # more would save passes, but each writes to more cache lines at once
 
 
@@ -71,6 +72,27 @@ def sort_by_radix(keys: Array) -> tuple[Array, Array]:
     """As `sort_by_comparison`."""
     pairs = sort_by_bits(_pack_with_indices(keys), 32, 32 + 8 * keys.dtype.itemsize)
     return _unpack_indices(pairs, keys.dtype)
+
+
+def argsort_short_rows(keys: Array, count: int) -> Array:
+    """The first `count` indices that sort each row of uint32 `keys`, `[row_count, length]`.
+
+    Rows shorter than `MIN_RADIX_SORT_LENGTH` are sorted in blocks, with the row as the top digit.
+    """
+    (row_count, length), index_bits = keys.shape, MIN_RADIX_SORT_LENGTH.bit_length()
+    rows_per_block = min(row_count, _BLOCK_SIZE // length)
+    rows = jnp.arange(rows_per_block, dtype=np.uint64)[:, None] << 32
+
+    def sort_block(block: Array) -> Array:
+        words = (rows | block) << index_bits | jnp.arange(length, dtype=np.uint64)
+        words = sort_by_bits(
+            words.ravel(), index_bits, index_bits + 32 + rows_per_block.bit_length()
+        )
+        return (words.reshape(block.shape)[:, :count] & (1 << index_bits) - 1).astype(np.int32)
+
+    blocks = jnp.pad(keys, [(0, -row_count % rows_per_block), (0, 0)])
+    indices = lax.map(sort_block, blocks.reshape(-1, rows_per_block, length))
+    return indices.reshape(-1, count)[:row_count]
 
 
 def sort_by_bits(words: Array, start: int, stop: int) -> Array:

@@ -75,7 +75,7 @@ class _SelectInSegments(Operation[_Operands, Array]):
             ranks = self.spec.rank_mapper.compute_ranks(parameters, sizes)
             # The first of a segment shows whether it has a NaN.
             indices = (jnp.cumsum(sizes) - sizes)[:, None] + jnp.pad(ranks, [(0, 0), (1, 0)])
-            words = gather_values(words, indices.ravel(), np.zeros((), words.dtype))
+            words = gather_values(words, indices.ravel(), jnp.zeros((), words.dtype))
             selected = (
                 (words & np.uint64(2**key_bits - 1)).astype(keys.dtype).reshape(indices.shape)
             )

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._algorithms.sort import cpu
 from jaxops._algorithms.sort.columns import sort_columns
-from jaxops._algorithms.sort.cpu import MIN_RADIX_SORT_LENGTH
 from jaxops._core import dispatch
 from jaxops._core.dispatch import Algorithm
 from jaxops._core.operation import Target
@@ -20,9 +20,9 @@ from jaxops._numerics.sizes import is_static
 
 _KEYS = sort_keys.KeyPolicy(nan_order="last")
 # Measured on two x86-64 cores.
-CHUNK_SIZE = 16
-MIN_CHUNKS_PER_RESULT = 4
-MAX_SORTED_ELEMENTS_PER_RESULT = 16
+_CHUNK_SIZE, _MIN_CHUNKS_PER_RESULT = 32, 2
+# `lax.top_k` keeps a heap, which is slower than a radix sort for so large a `k`.
+_MIN_SORTED_K, _MAX_SORTED_ELEMENTS_PER_RESULT = 48, 16
 
 
 class Rows(NamedTuple):
@@ -37,18 +37,26 @@ def find_best_indices(rows: Rows, k: int, is_largest_best: bool, target: Target)
     compute_keys = functools.partial(_compute_keys, is_largest_best)
     # Full-width integers leave no key for the masked elements.
     lacks_masked_key = mask is not None and not floats.is_float(x.dtype) and x.dtype.itemsize >= 4
-    is_cpu = target.uses_cpu_implementation
-    is_mostly_kept = (
-        is_cpu and MIN_RADIX_SORT_LENGTH <= length <= MAX_SORTED_ELEMENTS_PER_RESULT * k
+    has_large_k = (
+        target.uses_cpu_implementation
+        and count >= max(_MIN_SORTED_K, length // _MAX_SORTED_ELEMENTS_PER_RESULT)
+        and x.size >= cpu.MIN_RADIX_SORT_LENGTH
     )
 
-    def sort_rows() -> Array:
+    def compute_ascending_keys() -> Array:
         keys = compute_keys(rows)
-        words = [sort_keys.to_unsigned(keys ^ np.iinfo(keys.dtype).max)]
+        return sort_keys.to_unsigned(keys ^ np.iinfo(keys.dtype).max)
+
+    def sort_rows() -> Array:
+        words = [compute_ascending_keys()]
         if lacks_masked_key:
             words.insert(0, (~jnp.asarray(mask)).astype(words[0].dtype))
         order = sort_columns("top_k", jnp.stack(words, -2), target).order
         return lax.slice_in_dim(order, 0, count, axis=-1)
+
+    def sort_blocks() -> Array:
+        order = cpu.argsort_short_rows(compute_ascending_keys().reshape(-1, length), count)
+        return order.reshape(*x.shape[:-1], count)
 
     indices = dispatch.run_first_applicable(
         "top_k",
@@ -56,7 +64,12 @@ def find_best_indices(rows: Rows, k: int, is_largest_best: bool, target: Target)
         Algorithm(
             "xla/empty", lambda: jnp.zeros((*x.shape[:-1], count), np.int32), 0 in (k, *x.shape)
         ),
-        Algorithm("sorting", sort_rows, lacks_masked_key or is_mostly_kept),
+        Algorithm(
+            "sorting",
+            sort_rows,
+            lacks_masked_key or (has_large_k and length >= cpu.MIN_RADIX_SORT_LENGTH),
+        ),
+        Algorithm("xla/cpu-radix-sort-blocks", sort_blocks, has_large_k and x.dtype.itemsize <= 4),
         Algorithm(
             "xla/chunk-maxima",
             lambda: _select_by_chunks(compute_keys, rows, k),
@@ -85,7 +98,7 @@ def _call_top_k(keys: Array, k: int) -> Array:
 
 
 def _has_many_chunks(length: int, k: int) -> bool:
-    return is_static(length, k) and length >= MIN_CHUNKS_PER_RESULT * CHUNK_SIZE * k
+    return is_static(length, k) and length >= _MIN_CHUNKS_PER_RESULT * _CHUNK_SIZE * k
 
 
 def _select_by_chunks(compute_keys: Callable[[Any], Array], rows: Any, k: int) -> Array:
@@ -93,8 +106,8 @@ def _select_by_chunks(compute_keys: Callable[[Any], Array], rows: Any, k: int) -
     *batch_shape, length = jax.tree.leaves(rows)[0].shape
     if not _has_many_chunks(length, k):
         return _call_top_k(compute_keys(rows), k)
-    stop = length - length % CHUNK_SIZE
-    chunks = jax.tree.map(lambda x: x[..., :stop].reshape(*batch_shape, -1, CHUNK_SIZE), rows)
+    stop = length - length % _CHUNK_SIZE
+    chunks = jax.tree.map(lambda x: x[..., :stop].reshape(*batch_shape, -1, _CHUNK_SIZE), rows)
     maxima = compute_keys(chunks).max(-1)
     # In the order of the input, so that the earlier of two tied elements still wins.
     best_chunks = lax.sort(_select_by_chunks(lambda keys: keys, maxima, k), is_stable=False)
@@ -105,6 +118,6 @@ def _select_by_chunks(compute_keys: Callable[[Any], Array], rows: Any, k: int) -
 
     positions = _call_top_k(compute_keys(jax.tree.map(gather_candidates, rows, chunks)), k)
     chunk_indices = gather_values(
-        best_chunks, positions // CHUNK_SIZE, np.int32(stop // CHUNK_SIZE)
+        best_chunks, positions // _CHUNK_SIZE, np.int32(stop // _CHUNK_SIZE)
     )
-    return chunk_indices * CHUNK_SIZE + positions % CHUNK_SIZE
+    return chunk_indices * _CHUNK_SIZE + positions % _CHUNK_SIZE
