@@ -1,5 +1,6 @@
 """Stable sorts of unsigned keys of at most 32 bits on the CPU, and the counting loop they share."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -99,21 +100,32 @@ def sort_by_bits(words: Array, start: int, stop: int) -> Array:
     """Sorts uint64 `words` by their bits from `start` to `stop`, least significant digit first."""
     pass_count = math.ceil((stop - start) / _MAX_DIGIT_BITS)
     digit_bits, scratch = math.ceil((stop - start) / pass_count), jnp.zeros_like(words)
-    for shift in range(start, stop, digit_bits):
-        words, scratch = _sort_by_digit(words, scratch, shift, 1 << digit_bits), words
-    return words
+    shifts, radix = range(start, stop, digit_bits), 1 << digit_bits
+    length = np.int32(words.size)
 
+    def read_digit(words: Array, shift: int, index: Array) -> Array:
+        return (read_element(words, index)[0] >> shift).astype(np.int32) & radix - 1
 
-def _sort_by_digit(pairs: Array, output: Array, shift: int, radix: int) -> Array:
-    """A counting sort that overwrites `output`."""
+    def count_digits(index: Array, counts: list[Array]) -> list[Array]:
+        digits = (read_digit(words, shift, index) for shift in shifts)
+        return [
+            write_element(x, d, read_element(x, d) + 1) for x, d in zip(counts, digits, strict=True)
+        ]
 
-    def read_digit(index: Array) -> Array:
-        return (read_element(pairs, index)[0] >> shift).astype(np.int32) & radix - 1
+    def sort_by_digit(words: Array, output: Array, shift: int, counts: Array) -> Array:
+        """A counting sort that overwrites `output`."""
 
-    def move_pair(output: Array, index: Array, destination: Array) -> Array:
-        return write_element(output, destination[0], read_element(pairs, index))
+        def move_word(output: Array, index: Array, destination: Array) -> Array:
+            return write_element(output, destination[0], read_element(words, index))
 
-    length = np.int32(pairs.size)
-    counts, _ = _count_keys(read_digit, length, jnp.zeros(radix, np.int32), lambda *_: None, None)
-    starts = jnp.cumsum(counts, dtype=np.int32) - counts
-    return _count_keys(read_digit, length, starts, move_pair, output)[1]
+        starts = jnp.cumsum(counts, dtype=np.int32) - counts
+        return _count_keys(
+            functools.partial(read_digit, words, shift), length, starts, move_word, output
+        )[1]
+
+    # A digit's counts do not depend on the order, so one pass counts all digits.
+    zeros = [jnp.zeros(radix, np.int32)] * len(shifts)
+    all_counts, result = lax.fori_loop(0 * length, length, count_digits, zeros), words
+    for shift, counts in zip(shifts, all_counts, strict=True):
+        result, scratch = sort_by_digit(result, scratch, shift, counts), result
+    return result
