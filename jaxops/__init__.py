@@ -1,4 +1,4 @@
-"""Exact, fast counting, histograms, quantiles, unique, runs and grouping for JAX."""
+"""Exact, fast counting, histograms, quantiles, top-k, unique, runs and grouping for JAX."""
 
 import sys
 

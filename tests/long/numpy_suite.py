@@ -5,6 +5,7 @@ It fails if a test fails that is not a known difference.
 
 import sys
 
+import hypothesis
 import jax
 import numpy as np
 import pytest
@@ -18,11 +19,18 @@ KNOWN_DIFFERENCES = {
         TestHistogram.test_subclass_dropped TestHistogram.test_some_nan_values
         TestHistogram.test_histogram_bin_edges TestHistogram.test_gh_28400""",
     "the dtype is rejected": """TestHistogram.test_bool_conversion TestHistogram.test_datetime
-        TestHistogram.test_exotic_weights TestHistogramdd.test_masked_mask_ignored""",
+        TestHistogram.test_exotic_weights TestHistogramdd.test_masked_mask_ignored
+        TestQuantile.test_correct_quantile_value TestQuantile.test_fraction
+        TestQuantile.test_weibull_fraction TestQuantile.test_quantile_gh_29003_Fraction
+        TestQuantile.test_longdouble_q_precision TestQuantile.test_nan_err""",
+    "the dtype of `q` does not change that of the result": "TestQuantile.test_q_strong_promotion",
+    "weights whose sum overflows are valid": "TestQuantile.test_inf_zeroes_err",
     "the error has another message or another type, or a scalar weight broadcasts": """
         TestHistogram.test_arr_weights_mismatch TestHistogram.test_invalid_range
         TestHistogram.test_bin_array_dims TestHistogramdd.test_bins_errors
-        TestHistogramdd.test_arr_weights_mismatch""",
+        TestHistogramdd.test_arr_weights_mismatch
+        TestQuantile.test_quantile_weights_raises_negative_weights
+        TestQuantile.test_quantile_weights_raises_unsupported_methods""",
     "integers are binned exactly, not by rounded edges": "TestHistogram.test_bin_edge_cases",
     "an automatic range excludes infinities": "TestHistogram.test_object_array_of_0d",
     "edges may coincide": "TestHistogram.test_small_value_range",
@@ -75,6 +83,11 @@ class Plugin:
             for module in (np, test_histograms):
                 monkeypatch.setattr(module, function.__name__, function)
         monkeypatch.setattr(np, "quantile", quantile)
+
+    def pytest_configure(self):
+        # Each new shape compiles, which exceeds the deadline of an example.
+        test = test_function_base.TestQuantile.test_quantile_monotonic_hypo
+        test._hypothesis_internal_use_settings = hypothesis.settings(deadline=None)
 
     def pytest_collection_modifyitems(self, items):
         for item in items:
