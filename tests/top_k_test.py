@@ -107,6 +107,7 @@ class TopKTest(support.TestCase):
     def test_concrete_64_bit_integers_keep_their_width_and_padding(self):
         actual = jaxops.top_k(np.int64([2**40, 2**40 + 1, 5]), 3, where=np.arange(3) < 2)
         self.assertEqual(actual.values.tolist(), [2**40 + 1, 2**40, -(2**63)])
+        self.assertEqual(jaxops.top_k(np.int64([5]), 2).values.tolist(), [5, -(2**63)])
         self.assertEqual(jaxops.kth_value(np.int64([2**40, 2**40 + 1]), 2).item(), 2**40 + 1)
 
     def test_gradients_go_to_the_selected_elements(self):

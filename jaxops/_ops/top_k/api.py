@@ -1,5 +1,6 @@
 """Selecting by rank and by probability mass, without a sort."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -66,8 +67,11 @@ def top_k(
     index_dtype = tracing.get_default_int()
     validation.check_count_fits_dtype(op, "x", options.get_row_length(x.shape), index_dtype)
     spec = TopKSpec(k, validation.validate_static_bool(op, "largest", largest), index_dtype)
+    select = functools.partial(select_top_k, spec, options)
     with tracing.name_scope(name):
-        return TopK(*select_top_k(spec, options, x, where))
+        if tracing.is_wide_integer(x.dtype):  # narrowing would change the padding
+            return TopK(*tracing.call_with_x64(select, x, where))
+        return TopK(*select(x, where))
 
 
 def kth_value(
