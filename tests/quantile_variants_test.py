@@ -96,6 +96,12 @@ class PropertyTest(support.TestCase):
 class ShardedInputTest(support.TestCase):
     runs_on_gpu = uses_llvm_optimizer = False
 
+    def test_median_of_64_bit_integers(self):
+        with jax.enable_x64(True):
+            sharding = NamedSharding(sharding_test.make_mesh("automatic"), jax.P("a"))
+            x = jax.device_put(np.int64([-(2**60), 2**60 + 7]), sharding)
+            self.assertEqual(jaxops.median(x), 3.5)
+
     @parameterized.parameters(*sharding_test.MODES)
     def test_results_and_gradients_match_one_device(self, mode):
         def compute(x, ids, mask, axis_name=None):

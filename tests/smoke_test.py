@@ -30,7 +30,7 @@ class KernelSmokeTest(support.TestCase):
 
 
 class CoreSmokeTest(support.TestCase):
-    uses_llvm_optimizer = False
+    runs_on_gpu = uses_llvm_optimizer = False
 
     def test_auto_compiles_mosaic_kernels_for_an_h100(self):
         support.skip_if(gpu_compiler.get_skip_reason())

@@ -98,6 +98,11 @@ class TopKTest(support.TestCase):
         actual = jax.jit(lambda x: [y.T for y in jaxops.top_k(x.T, k, axis=0)])(x)
         self.assert_arrays_equal(actual, expected)
 
+    def test_top_k_prefers_an_earlier_tie_to_one_in_a_better_chunk(self):
+        x = np.zeros(1000, np.float32)
+        x[[5, 900, 901]] = 1, 1, 2
+        self.assertEqual(jaxops.top_k(x, 2).indices.tolist(), [901, 5])
+
     def test_top_k_of_short_rows_that_do_not_fill_their_last_block(self):
         x = self.rng.integers(-40, 40, (350, 99), np.int8)
         self.assert_arrays_equal(
@@ -119,6 +124,14 @@ class TopKTest(support.TestCase):
             (lambda x: jaxops.top_p_threshold(x, 0.995), [0, 0, 1, 0]),
         ):
             self.assert_arrays_equal(jax.grad(function)(x), expected)
+
+    def test_rows_continue_across_a_named_vmap(self):
+        def select(x):
+            median = jaxops.segment_quantile(x, x > 3, 2, 0.5, axis_name="shards")
+            return *jaxops.top_k(x, 3, axis_name="shards"), median
+
+        actual = jax.vmap(select, axis_name="shards")(np.float32([[1, 9], [7, 2]]))
+        self.assert_arrays_equal([x[1] for x in actual], ([9, 7, 2], [1, 2, 3], [1.5, 8]))
 
     def test_axes_and_keepdims(self):
         x = self.rng.standard_normal((3, 4, 5), np.float32)

@@ -95,23 +95,23 @@ def _add_one(count: Array) -> Array:
     return count + 1
 
 
+def multiply_high(x: Array, y: Array) -> Array:
+    """`lax.mulhi` of uint64, which JAX 0.11 cannot compile in a sharded program."""
+    (x_high, x_low), (y_high, y_low) = ((z >> 32, z & 2**32 - 1) for z in (x, y))
+    middle = x_high * y_low + (x_low * y_low >> 32)
+    return x_high * y_high + (middle >> 32) + (x_low * y_high + (middle & 2**32 - 1) >> 32)
+
+
 def match_varying_axes(*arrays: Array) -> list[Array]:
     """Inside `shard_map`, marks the arrays as varying over the same mesh axes."""
     return list(core.auto_insert_reshard(*arrays))
 
 
 @contextlib.contextmanager
-def use_empty_mesh() -> Iterator[None]:
-    """Hides the caller's mesh from code that sees one shard."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        yield
-
-
-@contextlib.contextmanager
 def use_lowering_settings() -> Iterator[None]:
     """The settings under which an operation's body is traced, whatever the caller's are."""
     with (
-        use_empty_mesh(),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),  # it sees one shard
         config._check_vma(False),
         jax.enable_x64(True),
         tracing.use_standard_promotion(),

@@ -114,7 +114,9 @@ def replicate_axes(x: Array, axes: Sequence[int] | None = None) -> Array:
 
 def gather_shards(x: Array, axis_name: AxisName) -> Array:
     """Concatenates the devices' `x` along its last axis. The result is equal on all of them."""
-    return jax.lax.all_gather(x, axis_name, axis=x.ndim - 1, tiled=True, to="invarying")
+    # Without a mesh nothing varies, and JAX 0.11 cannot type an invariant result.
+    variance = "varying" if jax.sharding.get_abstract_mesh().empty else "invarying"
+    return jax.lax.all_gather(x, axis_name, axis=x.ndim - 1, tiled=True, to=variance)
 
 
 def map_explicit_axes(program: ShardProgram, input_types: Sequence[ShapedArray]) -> _Function:
@@ -138,7 +140,7 @@ def map_automatic_axes(
         partitioning = _Partitioning(program.axes, operands)
         return (
             mesh,
-            compat.use_empty_mesh()(partitioning.build_shard_function(program)),
+            compat.use_lowering_settings()(partitioning.build_shard_function(program)),
             [NamedSharding(mesh, partitioning.output_spec)] * len(outputs),
             tuple(NamedSharding(mesh, partitioning.get_operand_spec(x)) for x in operands),
         )

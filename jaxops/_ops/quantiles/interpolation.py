@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._core import tracing
+from jaxops._core import compat, tracing
 from jaxops._core.deferred import call_deferred
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.double_double import DoubleDouble
@@ -62,7 +62,7 @@ def _interpolate_wide_integers(lower: Array, upper: Array, fraction: Array) -> t
     fixed_fraction = scaled_fraction.astype(np.uint64)
     # The step is `integer_step + remainder / 2**64`. A signed remainder rounds it to nearest.
     remainder = (difference * fixed_fraction).astype(np.int64)
-    integer_step = lax.mulhi(difference, fixed_fraction) + (remainder < 0)
+    integer_step = compat.multiply_high(difference, fixed_fraction) + (remainder < 0)
     remainder += difference * (scaled_fraction - jnp.floor(scaled_fraction))
     nearest = jnp.where(fraction == 1, upper, lower + integer_step.astype(lower.dtype))
     high, low = DoubleDouble.from_array(nearest)

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
+from jaxops._core import compat
 from jaxops._numerics.floats import multiply_unfused
 from jaxops._ops.quantiles.fractions import decode_q
 
@@ -132,5 +133,5 @@ class CumulativeMassRanks:
 def _multiply_fraction(fractions: Array, total: Array) -> Array:
     """`fractions * total` rounded down, from a 128-bit product."""
     fixed = jnp.where(fractions < 1, fractions * 2.0**64, 0).astype(np.uint64)
-    product = lax.mulhi(*jnp.broadcast_arrays(fixed, total.astype(np.uint64)))
+    product = compat.multiply_high(fixed, total.astype(np.uint64))
     return jnp.where(fractions < 1, product.astype(np.int64), total)
