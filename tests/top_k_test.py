@@ -153,8 +153,9 @@ class TopKTest(support.TestCase):
         x[0] = 0
         self.assertEqual(jaxops.top_p_threshold(x, 1 - 2e-6), 0)
 
-    def test_temporaries_are_below_twice_the_input(self):
-        x = jax.ShapeDtypeStruct((16, 1 << 17), np.float32)
+    @parameterized.parameters(1 << 17, 10 << 17)
+    def test_temporaries_are_below_twice_the_input(self, length):
+        x = jax.ShapeDtypeStruct((16, length), np.float32)
         for op, parameter in (
             (jaxops.top_k, 50),
             (jaxops.kth_value, 9),

@@ -58,7 +58,7 @@ MUTATIONS = [
     ("jaxops/_algorithms/histogram/feature_rows.py", "(word << 1) - 1", "word - 1", "SegmentReduceTestXla and subnormals"),
     ("jaxops/_ops/segments/deviations.py", "else result - residual", "else result", "moments_of_64_bit_values and TestXla"),
     ("jaxops/_ops/top_k/ranking.py", "lax.sort(_select_by_chunks(lambda keys: keys, maxima, k), is_stable=False)", "_select_by_chunks(lambda keys: keys, maxima, k)", "earlier_tie"),
-    ("jaxops/_algorithms/radix_select/masses.py", "scaled *= floats.make_power_of_two(spare_bits, scaled.dtype)", "pass", "long_tail"),
+    ("jaxops/_algorithms/radix_select/masses.py", "scale *= floats.make_power_of_two(spare_bits, fractions.dtype)", "pass", "long_tail"),
 ]  # fmt: skip
 
 

@@ -7,8 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
+from jaxops._algorithms.histogram.operation import Histogram
+from jaxops._algorithms.histogram.problem import HistogramOperands
 from jaxops._algorithms.histogram.weight_mappers import WeightMapper
+from jaxops._core.dispatch import ImplementationRequest
 from jaxops._core.operation import AxisName, AxisSpec
+from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats
 from jaxops._numerics.sizes import is_static
 
@@ -18,12 +23,19 @@ _MAX_LENGTH_BITS = 40  # assumed for a symbolic length
 
 @dataclasses.dataclass(frozen=True)
 class IntegerMasses(WeightMapper):
+    exponent: int = 0
+
     def map_weights(self, weights: Array, bin_parameters: object) -> Array:
-        return weights.astype(np.int64)
+        return (weights * 2.0**self.exponent).astype(np.int64)
 
 
 def convert_to_masses(
-    fractions: Array, is_positive: Array, axes: AxisSpec, axis_name: AxisName, tolerance: float
+    fractions: Array,
+    is_positive: Array,
+    tolerance: float,
+    axes: AxisSpec,
+    axis_name: AxisName,
+    request: ImplementationRequest,
 ) -> Array:
     """Scales each row by a power of two, and rounds it up to integers whose sum fits int64.
 
@@ -36,13 +48,17 @@ def convert_to_masses(
     length *= 1 if axis_name is None else lax.axis_size(axis_name)
     length_bits = length.bit_length() if is_static(length) else _MAX_LENGTH_BITS
 
-    def round_up(x: Array) -> Array:
-        return jnp.where(is_positive, jnp.maximum(jnp.ceil(x), 1), 0)
-
-    scaled = fractions * 2.0 ** (_TOTAL_BITS - length_bits)
-    if 2.0 ** (2 * length_bits - _TOTAL_BITS + 1) > tolerance:  # use the bits that the sum leaves
-        totals = round_up(scaled).astype(np.int64).sum(axes.reduction_axes, keepdims=True)
-        totals = totals if axis_name is None else lax.psum(totals, axis_name)
-        spare_bits = jnp.maximum(lax.clz(totals) - (64 - _TOTAL_BITS), 0)
-        scaled *= floats.make_power_of_two(spare_bits, scaled.dtype)
-    return round_up(scaled)
+    exponent = _TOTAL_BITS - length_bits
+    scale: Array | float = 2.0**exponent
+    if 2.0 ** (length_bits + 1 - exponent) > tolerance:  # use the bits that the sum leaves
+        # A histogram of one bin, since a plain sum would store every term in 64 bits.
+        ids = jnp.zeros((1,) * (axes.rank + 1), np.int32)
+        histogram = Histogram(
+            (IdentityMapper(1),), np.dtype(np.int64), request, IntegerMasses(exponent)
+        )
+        operands = HistogramOperands((ids,), (None,), (), fractions)
+        totals = apply_operation(histogram, operands, axes, axis_name=axis_name).sums[..., 0]
+        upper_bounds = jnp.expand_dims(totals, axes.reduction_axes) + length
+        spare_bits = jnp.maximum(lax.clz(upper_bounds) - (64 - _TOTAL_BITS), 0)
+        scale *= floats.make_power_of_two(spare_bits, fractions.dtype)
+    return jnp.where(is_positive, jnp.maximum(jnp.ceil(fractions * scale), 1), 0)

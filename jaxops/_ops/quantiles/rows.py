@@ -92,7 +92,7 @@ def _compute_rows(
     rank_spec = RankSpec(QuantileRanks(spec.method), count_dtype, options.request)
     operands = RankOperands(x, mask, lax.broadcast_to_rank(q, x.ndim + 2))
     if weights is not None:
-        masses, has_invalid_weights = convert_weights(weights, x, mask, axes, options.axis_name)
+        masses, has_invalid_weights = convert_weights(weights, x, mask, options)
         operands = operands._replace(masses=masses)
         rank_spec = rank_spec._replace(rank_mapper=CumulativeMassRanks())
     if ids is None or spec.segment_count is None:

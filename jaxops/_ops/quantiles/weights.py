@@ -7,9 +7,10 @@ from jax import Array, lax
 
 from jaxops._algorithms.radix_select.masses import convert_to_masses
 from jaxops._core import sharding
-from jaxops._core.operation import AxisName, AxisSpec
+from jaxops._core.operation import AxisSpec
 from jaxops._numerics import floats
 from jaxops._numerics.scaled_float import ScaledFloat
+from jaxops._ops.counting.counts import CountOptions
 
 INVALID_WEIGHTS_MESSAGE = (
     "quantile: `weights` must be finite and not negative, with a positive sum in every row, got "
@@ -18,9 +19,10 @@ INVALID_WEIGHTS_MESSAGE = (
 
 
 def convert_weights(
-    weights: Array, x: Array, mask: Array | None, axes: AxisSpec, axis_name: AxisName
+    weights: Array, x: Array, mask: Array | None, options: CountOptions
 ) -> tuple[Array, Array]:
     """The masses, and which rows are invalid. Needs x64."""
+    axes, axis_name = AxisSpec(x.ndim, options.reduction_axes), options.axis_name
     is_narrow = floats.is_float(weights.dtype) and weights.dtype.itemsize <= 4
     x, weights = lax.stop_gradient((x, weights))
     weights = floats.to_float64(weights)
@@ -38,7 +40,9 @@ def convert_weights(
     is_positive = bits > 0
     if floats.is_float(x.dtype):  # a NaN propagates whatever its weight, as in NumPy
         is_positive |= floats.is_nan(x) & (mask is None or mask)
-    masses = convert_to_masses(fractions, is_positive & ~is_invalid, axes, axis_name, 0)
+    masses = convert_to_masses(
+        fractions, is_positive & ~is_invalid, 0, axes, axis_name, options.request
+    )
     return masses.astype(np.float32) if is_narrow else masses, is_invalid.squeeze(
         axes.reduction_axes
     )

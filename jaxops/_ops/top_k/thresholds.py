@@ -96,7 +96,9 @@ def select_top_p(spec: RowSpec, logits: Array, p: Array, where: Array | None) ->
         )
         maxima = maxima if axis_name is None else lax.pmax(maxima, axis_name)
         has_mass = (x > -np.inf) & jnp.isfinite(maxima)
-        masses = convert_to_masses(jnp.exp(x - maxima), has_mass, axes, axis_name, _MASS_TOLERANCE)
+        masses = convert_to_masses(
+            jnp.exp(x - maxima), has_mass, _MASS_TOLERANCE, axes, axis_name, options.request
+        )
         parameters = spec.expand_parameters(p[..., None, :], logits, 2)
         operands = RankOperands(logits, where, parameters, masses)
         rank_spec = RankSpec(CumulativeMassRanks(True), np.dtype(np.int64), options.request)
