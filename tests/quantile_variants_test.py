@@ -78,7 +78,7 @@ class PropertyTest(support.TestCase):
         for column, row, row_mask in zip(np.asarray(actual).T, x, mask, strict=True):
             row = row if dtype.kind in "iu" else np.float64(row)
             repeated = np.repeat(row, np.maximum(counts, row != row) * row_mask)
-            np.testing.assert_equal(
+            np.testing.assert_array_equal(
                 column.tolist(), np.quantile(repeated, q, method="inverted_cdf")
             )
 

@@ -68,7 +68,7 @@ class TopKPropertyTest(support.TestCase):
             actual = jaxops.kth_value(x, k, largest=largest, where=mask)
         expected = compute_top_k(x, length, largest, mask)[0][[0, 1], k - 1]
         self.assertEqual(actual.dtype, dtype)
-        np.testing.assert_equal(actual.tolist(), expected.tolist())
+        np.testing.assert_array_equal(actual.tolist(), expected.tolist())  # -0.0 equals 0.0
 
     @parameterized.product(dtype=support.FLOAT_DTYPES, length=[9, 2500])
     @draw_examples(EXAMPLE_COUNT // 2)
