@@ -1,9 +1,6 @@
 """Validates the keywords that every counting op shares."""
 
-import math
-
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from jaxops._core import dispatch, padding, tracing, validation
@@ -11,6 +8,16 @@ from jaxops._core.operation import AxisName
 from jaxops._ops.counting.counts import CountArguments, CountOptions
 
 _MAX_INTEGER_WEIGHT_COUNT = 2**31 - 1  # so that a 64-bit accumulator cannot overflow
+
+
+def validate_row_options(
+    op: str, rank: int, axis: validation.Axes, axis_name: AxisName, implementation: str | None
+) -> CountOptions:
+    return CountOptions(
+        dispatch.create_request(op, implementation),
+        validation.validate_axes(op, axis, rank),
+        validation.normalise_axis_name(axis_name),
+    )
 
 
 def validate_count_arguments[T](
@@ -30,20 +37,20 @@ def validate_count_arguments[T](
 
     Unless `data`, a pytree, is None, `padding.pad_reduction` may pad it, the weights and the mask.
     """
-    reduction_axes = validation.validate_axes(op, axis, len(shape))
+    options = validate_row_options(op, len(shape), axis, axis_name, implementation)
     kinds: tuple[validation.Kind, ...] = ("bool", "integer", "float")
     has_python_weight = isinstance(weights, float) and not isinstance(weights, np.generic)
     if isinstance(weights, int):  # unlike an int64 array, it does not ask for 64-bit sums
         weights = tracing.narrow_integers(np.asarray(weights))
     weights = validation.validate_broadcastable(op, weights_name, weights, kinds, shape)
     where = validation.validate_broadcastable(op, "where", where, ("bool",), shape)
-    batch_shape = tuple(size for axis, size in enumerate(shape) if axis not in reduction_axes)
+    batch_shape = tuple(
+        size for axis, size in enumerate(shape) if axis not in options.reduction_axes
+    )
     validation.check_output_size(op, names[1], sizes, validation.MAX_TOTAL_BIN_COUNT)
     validation.check_output_size(op, names[1], batch_shape + sizes)
 
-    axis_name = validation.normalise_axis_name(axis_name)
-    row_length = math.prod(shape[axis] for axis in reduction_axes)
-    row_length *= 1 if axis_name is None else lax.axis_size(axis_name)
+    row_length = options.get_row_length(shape)
     kind = "bool" if weights is None else validation.get_kind(weights.dtype)
     if kind == "bool":
         validation.check_count_fits_dtype(op, names[0], row_length, tracing.get_default_int())
@@ -56,9 +63,8 @@ def validate_count_arguments[T](
             f"{op}: integer `{weights_name}` are summed over at most {_MAX_INTEGER_WEIGHT_COUNT} "
             f"elements, got {row_length}. Split the input, or use float {weights_name}."
         )
-    request = dispatch.create_request(op, implementation)
     is_paddable = data is not None and not batch_shape
     if is_paddable and (padded := padding.pad_reduction(op, shape, (data, weights), where)):
-        ((data, weights), where), reduction_axes = padded, (0,)
-    options = CountOptions(request, reduction_axes, axis_name, weights_name, has_python_weight)
+        ((data, weights), where), options = padded, options._replace(reduction_axes=(0,))
+    options = options._replace(weights_name=weights_name, has_python_weight=has_python_weight)
     return data, CountArguments(options, weights, where)

@@ -7,9 +7,9 @@ from typing import get_args
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core import dispatch, invalid_values, padding, tracing, validation
+from jaxops._core import invalid_values, padding, tracing, validation
 from jaxops._core.operation import AxisName
-from jaxops._ops.counting.counts import CountOptions
+from jaxops._ops.counting.arguments import validate_row_options
 from jaxops._ops.quantiles import fractions
 from jaxops._ops.quantiles.position import INTERPOLATING_METHODS, Method
 from jaxops._ops.quantiles.rows import QuantileArrays, QuantileSpec, compute_quantiles
@@ -175,11 +175,7 @@ def _run_quantile(
 ) -> Array:
     x = arrays.x
     where = validation.validate_broadcastable(op, "where", where, ("bool",), x.shape)
-    options = CountOptions(
-        dispatch.create_request(op, implementation),
-        validation.validate_axes(op, axis, x.ndim),
-        validation.normalise_axis_name(axis_name),
-    )
+    options = validate_row_options(op, x.ndim, axis, axis_name, implementation)
     keepdims = validation.validate_static_bool(op, "keepdims", keepdims)
     kept_axes = options.reduction_axes if keepdims else ()
     batch_shape = tuple(n for a, n in enumerate(x.shape) if a not in options.reduction_axes)

@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._core import dispatch, invalid_values, tracing, validation
+from jaxops._core import invalid_values, tracing, validation
 from jaxops._core.operation import AxisName
+from jaxops._ops.counting.arguments import validate_row_options
 from jaxops._ops.counting.counts import CountOptions
 from jaxops._ops.quantiles import fractions
 from jaxops._ops.top_k import thresholds
@@ -171,11 +172,7 @@ def _validate_rows(
     axis_name: AxisName,
     implementation: str | None,
 ) -> tuple[CountOptions, Array | None]:
-    options = CountOptions(
-        dispatch.create_request(op, implementation),
-        validation.validate_axes(op, axis, x.ndim),
-        validation.normalise_axis_name(axis_name),
-    )
+    options = validate_row_options(op, x.ndim, axis, axis_name, implementation)
     return options, validation.validate_broadcastable(op, "where", where, ("bool",), x.shape)
 
 
