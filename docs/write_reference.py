@@ -11,6 +11,7 @@ SECTIONS = {
     "Histograms": "histogram histogram_bin_edges histogramdd RangeError",
     "Quantiles": "quantile median segment_quantile",
     "Top-k and top-p": "top_k TopK kth_value top_p_threshold",
+    "Sorting and lookup": "sort argsort searchsorted isin index_of",
     "Runs": "unique_consecutive run_length_encode Runs run_length_decode",
     "Grouping": "group_by Groups align_groups AlignedGroups",
     "Distinct values and selection": "unique unique_all Unique nonzero masked_select Selection",

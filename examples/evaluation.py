@@ -1,4 +1,7 @@
-"""An evaluation loop: a confusion matrix and ROC AUC from running totals, against scikit-learn."""
+"""An evaluation loop: a confusion matrix and ROC AUC, against scikit-learn.
+
+Running totals estimate the AUC in constant memory. Ranks of all scores give it exactly.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +15,17 @@ import jaxops
 BATCH_SIZE, MAX_LOG_ODDS = 128, 32
 
 
+def compute_log_odds(logits, target_class):
+    is_other_class = jnp.arange(logits.shape[1]) != target_class
+    return logits[:, target_class] - jax.nn.logsumexp(logits, 1, where=is_other_class)
+
+
 @jax.jit
 def update_totals(totals, logits, labels, target_class):
     """A label of -1 is padding."""
     confusion, positives, negatives = totals
     # Bin log-odds: equal bins of probability would put all scores of a rare event in one bin.
-    is_other_class = jnp.arange(logits.shape[1]) != target_class
-    scores = logits[:, target_class] - jax.nn.logsumexp(logits, 1, where=is_other_class)
-    scores = scores.clip(-MAX_LOG_ODDS, MAX_LOG_ODDS)
+    scores = compute_log_odds(logits, target_class).clip(-MAX_LOG_ODDS, MAX_LOG_ODDS)
     return (
         confusion.add(jaxops.joint_count((labels, logits.argmax(1)), confusion.shape)),
         positives.add(scores, where=labels == target_class),
@@ -31,6 +37,14 @@ def compute_roc_auc(positives, negatives):
     """The probability that a positive outscores a negative. Scores in one bin count as a tie."""
     wins = positives * (negatives.cumsum() - negatives / 2)
     return (wins / positives.sum() / negatives.sum()).sum()
+
+
+@jax.jit
+def compute_exact_roc_auc(scores, is_positive):
+    """From the mean rank of the positives. Tied scores share their ranks."""
+    ordered = jaxops.sort(scores)
+    ranks = sum(jaxops.searchsorted(ordered, scores, side) for side in ("left", "right")) / 2
+    return (ranks.mean(where=is_positive) - is_positive.sum() / 2) / (~is_positive).sum()
 
 
 def evaluate_classifier(title, logits, labels, target_class):
@@ -48,7 +62,11 @@ def evaluate_classifier(title, logits, labels, target_class):
     expected_auc = metrics.roc_auc_score(labels == target_class, probabilities[:, target_class])
     np.testing.assert_array_equal(confusion, metrics.confusion_matrix(labels, logits.argmax(1)))
     np.testing.assert_allclose(auc, expected_auc, atol=1e-4)
-    print(f"{title}: ROC AUC {auc:.5f} (scikit-learn: {expected_auc:.5f})\n{confusion}")
+    scores = compute_log_odds(logits, target_class)
+    exact_auc = compute_exact_roc_auc(scores, labels == target_class)
+    np.testing.assert_allclose(exact_auc, expected_auc, atol=1e-6)
+    print(f"{title}: ROC AUC {exact_auc:.5f}, streamed {auc:.5f}, scikit-learn {expected_auc:.5f}")
+    print(confusion)
 
 
 def main():

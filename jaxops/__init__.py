@@ -1,4 +1,4 @@
-"""Exact, fast counting, histograms, quantiles, top-k, unique, runs and grouping for JAX."""
+"""Exact, fast counting, histograms, quantiles, top-k, sorting, runs and grouping for JAX."""
 
 import sys
 
@@ -19,11 +19,13 @@ from jaxops._ops.histograms.api import (
     histogram_bin_index,
     histogramdd,
 )
+from jaxops._ops.lookup.api import index_of, isin, searchsorted
 from jaxops._ops.nonzero.api import Selection, masked_select, nonzero
 from jaxops._ops.one_hot.api import one_hot
 from jaxops._ops.quantiles.api import median, quantile, segment_quantile
 from jaxops._ops.runs.api import Runs, run_length_decode, run_length_encode, unique_consecutive
 from jaxops._ops.segments.api import segment_reduce
+from jaxops._ops.sorting.api import argsort, sort
 from jaxops._ops.top_k.api import TopK, kth_value, top_k, top_p_threshold
 from jaxops._ops.totals.streaming_api import StreamingHistogram
 from jaxops._ops.totals.tally_api import Tally
@@ -49,6 +51,7 @@ __all__ = [
     "TopK",
     "Unique",
     "align_groups",
+    "argsort",
     "bincount",
     "equal",
     "greater_equal",
@@ -58,6 +61,8 @@ __all__ = [
     "histogram_bin_edges",
     "histogram_bin_index",
     "histogramdd",
+    "index_of",
+    "isin",
     "joint_count",
     "kth_value",
     "less_equal",
@@ -71,8 +76,10 @@ __all__ = [
     "quantile",
     "run_length_decode",
     "run_length_encode",
+    "searchsorted",
     "segment_quantile",
     "segment_reduce",
+    "sort",
     "top_k",
     "top_p_threshold",
     "unique",

@@ -46,6 +46,12 @@ OPS = {
     "nonzero": lambda x, i: (jaxops.nonzero(i), jaxops.nonzero(i, size=4, fill_value=9)),
     "masked_select": lambda x, i: jaxops.masked_select(x, True),
     "groups": lambda x, i: jaxops.align_groups(jaxops.group_by(i, 3, capacity=1), 2),
+    "lookup": lambda x, i: (
+        jaxops.searchsorted([1, 2], x),
+        jaxops.searchsorted(jaxops.sort(x), 2),
+        jaxops.isin(i, [2]),
+        jaxops.index_of(i, 2, where=True),
+    ),
     "one_hot": lambda x, i: jaxops.one_hot(i),
     "comparisons": lambda x, i: [
         jaxops.less_than(*pair) for pair in ((x, 1.0), (1.5, i), (x, 10**400), (x, x), (1, 2))

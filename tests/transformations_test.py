@@ -49,6 +49,13 @@ OPS = {
     "top_k": lambda x, i: jaxops.top_k(x, 2, where=i != 0),
     "kth_value": lambda x, i: jaxops.kth_value(x, jnp.clip(i[..., 0], 1, 2)),
     "top_p": lambda x, i: jaxops.top_p_threshold(x, 0.6),
+    "sort": lambda x, i: (jaxops.sort(x, descending=True), jaxops.sort(i), jaxops.argsort(x)),
+    "argsort_bools": lambda x, i: jaxops.argsort(i > 2),
+    "searchsorted": lambda x, i: (
+        jaxops.searchsorted(EDGES, x),
+        jaxops.searchsorted(jnp.sort(i.ravel()), i, "right"),
+    ),
+    "matching": lambda x, i: (jaxops.isin(i, [1, 4]), jaxops.index_of(i.ravel(), i + 1)),
     "one_hot": lambda x, i: jaxops.one_hot(abs(i), 6),
     "compare": lambda x, i: (jaxops.less_than(x, x.astype(np.float16)), jaxops.equal(i, 2.0)),
     "tally": lambda x, i: jaxops.Tally.zeros(i.shape).add(abs(i)),
@@ -217,6 +224,11 @@ class EveryOpTest(_TransformationTestCase):
         (jaxops.group_by, 3),
         (jaxops.quantile, 0.5),
         (jaxops.median,),
+        (jaxops.sort,),
+        (jaxops.argsort,),
+        (jaxops.searchsorted, 1),
+        (jaxops.isin, 1),
+        (jaxops.index_of, 1),
         (jaxops.one_hot, 3),
     )
     def test_name_appears_in_the_lowered_program(self, op, *arguments):

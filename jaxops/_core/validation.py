@@ -23,6 +23,7 @@ from jaxops._numerics.sizes import is_static
 
 MAX_TOTAL_BIN_COUNT = 2**28
 MAX_OUTPUT_SIZE = 2**42
+_MAX_UPPER_RANGE = 2**31 - 1
 _MAX_SEQUENCE_LENGTH = 2**26 + 1
 
 Kind = Literal["bool", "integer", "float", "complex"]
@@ -31,6 +32,7 @@ _CATEGORIES = dict(
     zip(ANY_KIND, (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating), strict=True)
 )
 ID_KINDS: tuple[Kind, ...] = ("integer", "bool")
+REAL_KINDS: tuple[Kind, ...] = ("bool", "integer", "float")
 NUMBER_KINDS: tuple[Kind, ...] = ("integer", "float")
 
 type Axes = int | Sequence[int] | None
@@ -221,6 +223,13 @@ def validate_size(
             "Pass a size in that range."
         )
     return value
+
+
+def validate_upper_range(op: str, value: object, dtype: np.dtype) -> int:
+    """The declared range of ids, which is static, limited to what `dtype` holds."""
+    value = validate_static_int(op, "upper_range", value)
+    value = validate_size(op, "upper_range", value, 0, _MAX_UPPER_RANGE)
+    return min(value, get_integer_range(dtype)[1] + 1)
 
 
 def validate_axis(op: str, value: object, rank: int) -> int:

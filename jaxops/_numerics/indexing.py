@@ -1,6 +1,7 @@
 """Gathers and scatters without `jax.numpy`'s index normalisation."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,30 +80,39 @@ def _compute_take_jvp(
     return _take_bit_patterns(*primals), _take_in_bounds(tangents[0], primals[1])
 
 
-def count_entries_at_most(
-    read_entries: Callable[[Array], Array], length: int, keys: Array
+def count_leading(
+    is_true: Callable[[Array], Array],
+    length: int | Array,
+    lower_bounds: Array,
+    max_distance: int,
+    is_unrolled: bool = False,
 ) -> Array:
-    """`searchsorted(entries, keys, "right")` as int32, for a `length` that may be symbolic.
+    """A binary search for how many indices below `length` satisfy `is_true`. Those come first.
 
-    `read_entries` gathers from the entries, which ascend.
+    Each result is at most `max_distance`, which may be symbolic, above its int32 `lower_bounds`.
     """
-    entry_count = jnp.asarray(length).astype(np.int32)
-    step_count = 32 - lax.clz(entry_count)
+    step_count: Any = max_distance.bit_length() if is_static(max_distance) else None
+    if step_count is None:
+        step_count = 32 - lax.clz(jnp.int32(max_distance))
+    limit = jnp.asarray(length).astype(np.uint32)
 
     def advance_counts(step: Array, counts: Array) -> Array:
-        probe = jnp.minimum(counts + (1 << step_count - 1 - step), entry_count)
-        return jnp.where(read_entries(probe - 1) <= keys, probe, counts)
+        stride = np.int32(1) << step_count - 1 - step
+        probe = jnp.minimum((counts + stride).astype(np.uint32), limit).astype(np.int32)
+        return jnp.where(is_true(probe - 1), probe, counts)
 
     # The loop's state must start with the shape and sharding that it ends with.
-    zeros = jnp.zeros_like(advance_counts(step_count - 1, jnp.zeros_like(keys, np.int32)))
-    return lax.fori_loop(np.int32(0), step_count, advance_counts, zeros)
+    counts = lower_bounds + jnp.zeros_like(advance_counts(jnp.int32(0), lower_bounds))
+    bounds = np.int32(0), np.int32(step_count) if is_static(max_distance) else step_count
+    return lax.fori_loop(*bounds, advance_counts, counts, unroll=is_unrolled or None)
 
 
 def search_sorted(entries: Array, keys: Array, method: str) -> Array:
     """`jnp.searchsorted(entries, keys, "right")`, also for a symbolic number of entries."""
     if is_static(entries.size):
         return jnp.searchsorted(entries, keys, "right", method=method)
-    return count_entries_at_most(lambda index: take(entries, index), entries.size, keys)
+    zeros = jnp.zeros_like(keys, np.int32)
+    return count_leading(lambda i: take(entries, i) <= keys, entries.size, zeros, entries.size)
 
 
 def unravel_index(index: Array, shape: Sequence[int | Array]) -> list[Array]:

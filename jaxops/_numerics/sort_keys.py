@@ -28,6 +28,8 @@ class KeyPolicy(NamedTuple):
 
 _VALUE_KEYS = KeyPolicy()
 RADIX_KEYS = KeyPolicy(merges_zeros=False, is_compact=True)  # each identifies a bit pattern
+NUMPY_KEYS = KeyPolicy(nan_order="last")  # equal for the values that NumPy sorts as ties
+COMPACT_NUMPY_KEYS = NUMPY_KEYS._replace(is_compact=True)
 FIRST_NAN_KEY = 1  # if it is compact
 
 

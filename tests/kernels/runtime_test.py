@@ -41,6 +41,7 @@ OPS = transformations_test.OPS | {
 OPS_WITHOUT_KERNEL = {
     *("bin_index", "compare", "one_hot", "other_comparisons", "run_length_decode"),
     *("segment_rows", "tally", "top_k", "traced_edges_in_xla"),
+    *("matching", "searchsorted", "sort"),
 }
 
 

@@ -10,7 +10,13 @@ from jax import Array
 from jaxops._algorithms.binning.derivatives import attach_derivatives
 from jaxops._algorithms.binning.lookup import plan_lookup
 from jaxops._algorithms.binning.min_max import Column, compute_min_max
-from jaxops._algorithms.binning.operation import BinOperands, Bins, TableSpec, compute_table
+from jaxops._algorithms.binning.operation import (
+    BinOperands,
+    Bins,
+    ExclusiveEdges,
+    TableSpec,
+    compute_table,
+)
 from jaxops._algorithms.binning.table import LookupSpec
 from jaxops._core import invalid_values
 from jaxops._core.deferred import call_deferred
@@ -27,6 +33,7 @@ class BinSpec(NamedTuple):
     error_message: str | None = None  # set if the description is traced, and so not validated
     lookup: LookupSpec | None = None  # the fast path, if not the arithmetic estimate
     has_fast_path: bool | None = None  # None if only the table knows
+    exclusive_edges: ExclusiveEdges = "last"
 
     def add_lookup(self, element_count: int) -> Self:
         """Plans a lookup table for traced edges, if `element_count` repays building it."""
@@ -55,7 +62,9 @@ def create_table_spec(
         edge_dtype = np.dtype(f"f{sort_keys.get_key_dtype(data_dtype).itemsize}")
     else:
         edge_dtype = np.dtype(np.float64)
-    return TableSpec(spec.bin_count, data_dtype, edge_dtype, width_dtype, spec.lookup)
+    return TableSpec(
+        spec.bin_count, data_dtype, edge_dtype, width_dtype, spec.lookup, spec.exclusive_edges
+    )
 
 
 def compute_bins(

@@ -1,6 +1,6 @@
 """Computes a histogram's edges, their widths, and its threshold table."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,9 @@ from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.double_double import DoubleDouble
 from jaxops._numerics.namespace import get_namespace, prevent_fusion, select_tree
 from jaxops._numerics.scaled_float import ScaledFloat
+
+# The explicit edges that an equal value does not reach. So a histogram's last bin is closed.
+type ExclusiveEdges = Literal["last", "all", "none"]
 
 
 class BinOperands(NamedTuple):
@@ -37,6 +40,7 @@ class TableSpec(NamedTuple):
     edge_dtype: np.dtype
     width_dtype: np.dtype | None  # None if the widths are not required
     lookup: LookupSpec | None = None  # only for explicit edges
+    exclusive_edges: ExclusiveEdges = "last"
 
 
 def compute_table(spec: TableSpec, operands: BinOperands) -> Bins:
@@ -53,7 +57,8 @@ def compute_explicit_bins(spec: TableSpec, edges: Array, residuals: Array | None
     padding = (0, spacing.get_padded_edge_count(spec.bin_count) - edges.size)
     padded, residuals = jax.tree.map(lambda x: xp.pad(x, padding, "edge"), (edges, residuals))
     is_last = spacing.get_edge_indices(spec.bin_count, xp) == spec.bin_count
-    keys = thresholds.convert_edges(padded, spec.data_dtype, residuals).make_exclusive(is_last)
+    is_exclusive = is_last if spec.exclusive_edges == "last" else spec.exclusive_edges == "all"
+    keys = thresholds.convert_edges(padded, spec.data_dtype, residuals).make_exclusive(is_exclusive)
     first, last = DoubleDouble.from_array(edges[0]), DoubleDouble.from_array(edges[-1])
     if spec.lookup is None:
         table = thresholds.build_table(keys, spec.bin_count, first, last, spec.data_dtype)

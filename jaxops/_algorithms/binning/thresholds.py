@@ -28,7 +28,7 @@ class Thresholds(NamedTuple):
     is_exact: Array  # the key's value equals the edge
     overflows: Array  # the edge is above the largest key
 
-    def make_exclusive(self, mask: Array) -> Self:
+    def make_exclusive(self, mask: Array | bool) -> Self:
         """Increments the thresholds in `mask` that a value equal to the edge would reach."""
         increment = mask & self.is_exact
         overflows = self.overflows | (increment & (self.key == np.iinfo(self.key.dtype).max))
@@ -42,6 +42,9 @@ def convert_edges(edges: Array, dtype: np.dtype, residuals: Array | None = None)
 
     `residuals` are the low parts of integer edges that are given as a `DoubleDouble`.
     """
+    if residuals is None and _describe_keys(edges.dtype) == _describe_keys(dtype):
+        overflows = get_namespace(edges).zeros(edges.shape, bool)
+        return Thresholds(sort_keys.to_key(edges), ~overflows, overflows)
     if floats.is_float(dtype):
         return _convert_to_float_keys(
             edges, np.dtype(f"f{sort_keys.get_key_dtype(dtype).itemsize}")
@@ -55,10 +58,13 @@ def convert_edges(edges: Array, dtype: np.dtype, residuals: Array | None = None)
     return thresholds._replace(is_exact=thresholds.is_exact & is_integer)
 
 
+def _describe_keys(dtype: np.dtype) -> tuple[bool, np.dtype, int]:
+    """Equal for two dtypes whose keys can be compared."""
+    return floats.is_float(dtype), sort_keys.get_key_dtype(dtype), sort_keys.get_key_bias(dtype)
+
+
 def _convert_to_float_keys(edges: Array, dtype: np.dtype) -> Thresholds:
     overflows = get_namespace(edges).zeros(edges.shape, bool)
-    if edges.dtype == dtype:
-        return Thresholds(sort_keys.to_key(edges), ~overflows, overflows)
     exact = DoubleDouble.from_array(edges).high
     nearest = floats.from_float64(exact, dtype)
     nearest_key, exact_key = sort_keys.to_key(floats.to_float64(nearest)), sort_keys.to_key(exact)

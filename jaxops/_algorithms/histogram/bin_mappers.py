@@ -18,7 +18,7 @@ from jaxops._algorithms.binning import table as table_format
 from jaxops._algorithms.binning.bins import BinSpec
 from jaxops._algorithms.binning.table import TableHeader
 from jaxops._numerics import floats, sort_keys
-from jaxops._numerics.indexing import count_entries_at_most
+from jaxops._numerics.indexing import count_leading
 from jaxops._numerics.sizes import is_static
 from jaxops._numerics.sort_keys import to_unsigned
 from pallas_kernels.histogram.problem import TableView
@@ -156,7 +156,8 @@ class ThresholdMapper(BinMapper):
 def search_table(table: TableView, key: Array, entry_count: int) -> Array:
     """How many of the first `entry_count` entries, which ascend, `key` reaches."""
     if not is_static(entry_count):
-        return count_entries_at_most(table.take, entry_count, key)
+        zeros = jnp.zeros_like(key, np.int32)
+        return count_leading(lambda i: table.take(i) <= key, entry_count, zeros, entry_count)
     if table.truncate is not None:
         table = table.truncate(entry_count + entry_count % 2)  # as threshold tables are padded
     lower_bound, remaining = jnp.zeros(key.shape, np.int32), entry_count

@@ -7,26 +7,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._algorithms.radix_select.problem import RankedElements, RankOperands, RankSpec
+from jaxops._algorithms.sort.network import sort_short_rows
 from jaxops._core import invalid_values
 from jaxops._core.operation import AxisSpec
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.indexing import search_sorted, take
-from jaxops._numerics.sizes import is_static
-
-# Measured on the CPU: XLA's fixed cost per sorted row dominates below this.
-_MAX_NETWORK_LENGTH = 4
-
-
-def _sort_rows(rows: Array) -> Array:
-    length = rows.shape[-1]
-    if not is_static(length) or length > _MAX_NETWORK_LENGTH:
-        return lax.sort(rows, is_stable=False)
-    columns = jnp.split(rows, length, axis=-1)
-    for step in range(length):  # an odd-even transposition network
-        for i in range(step % 2, length - 1, 2):
-            pair = columns[i : i + 2]
-            columns[i : i + 2] = lax.min(*pair), lax.max(*pair)
-    return jnp.concatenate(columns, axis=-1)
 
 
 def select_by_sorting(spec: RankSpec, axes: AxisSpec, operands: RankOperands) -> RankedElements:
@@ -46,7 +31,7 @@ def select_by_sorting(spec: RankSpec, axes: AxisSpec, operands: RankOperands) ->
         spec.rank_mapper.compute_ranks, parameters.squeeze(axes.reduction_axes)
     )
     if masses is None:
-        rows, ranks = _sort_rows(convert_to_rows(key)), compute_ranks(element_count)
+        rows, ranks = sort_short_rows(convert_to_rows(key)), compute_ranks(element_count)
     else:
         columns = tuple(map(convert_to_rows, jnp.broadcast_arrays(key, masses)))
         rows, masses = lax.sort(columns, num_keys=1, is_stable=False)

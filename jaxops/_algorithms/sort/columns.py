@@ -32,18 +32,16 @@ class SortedColumns(NamedTuple):
 def sort_columns(op: str, words: Array, target: Target) -> SortedColumns:
     """Sorts each `[word_count, length]` matrix of `words`, whose first word is most significant."""
     *batch_shape, word_count, length = words.shape
-    is_cpu = target.uses_cpu_implementation and length <= cpu.MAX_LENGTH
-    sort = functools.partial(
-        _sort_matrix, cpu.sort_by_comparison if is_cpu else _sort_by_xla, is_cpu
-    )
+    # The CPU packs a key with its index. That takes two sorts of a 64-bit key.
+    packs_keys = target.uses_cpu_implementation and length <= cpu.MAX_LENGTH
+    sort_keys = cpu.sort_by_comparison if packs_keys and words.dtype != np.uint64 else _sort_by_xla
+    sort = functools.partial(_sort_matrix, sort_keys, False)
 
     def sort_batch(sort: Callable[[Array], SortedColumns]) -> SortedColumns:
         return AxisSpec(len(batch_shape)).map_rows(sort, words)
 
     def sort_by_radix() -> SortedColumns:
-        has_one_digit = word_count == 1 and words.dtype != np.uint64
-        sort_keys = cpu.sort_by_radix if has_one_digit else _sort_unless_sorted
-        sort = functools.partial(_sort_matrix, sort_keys, is_cpu)
+        sort = functools.partial(_sort_matrix, cpu.sort_by_radix, True)
         if not batch_shape:
             return sort(words)
         # A batched scalar loop would be a slow scatter.
@@ -58,9 +56,7 @@ def sort_columns(op: str, words: Array, target: Target) -> SortedColumns:
             lambda: sort_batch(functools.partial(_sort_chunk_ranks, sort)),
             is_static(word_count, length) and word_count > max(_MAX_SERIAL_WORD_COUNT, length),
         ),
-        Algorithm(
-            "xla/cpu-radix-sort", sort_by_radix, is_cpu and length >= cpu.MIN_RADIX_SORT_LENGTH
-        ),
+        Algorithm("xla/cpu-radix-sort", sort_by_radix, cpu.is_radix_sort_faster(length, target)),
         Algorithm("xla/sort", lambda: sort_batch(sort)),
     )
 
@@ -69,13 +65,6 @@ def _sort_by_xla(keys: Array) -> tuple[Array, Array]:
     """On a GPU, XLA rewrites a sort of one integer key and one value to CUB's radix sort."""
     indices = jnp.arange(keys.size, dtype=select_index_dtype(keys.size))
     return lax.sort((keys, indices), num_keys=1, is_stable=True)
-
-
-def _sort_unless_sorted(keys: Array) -> tuple[Array, Array]:
-    """Skips sorted keys, such as the constant high words of small 64-bit integers."""
-    indices = jnp.arange(keys.size, dtype=np.int32)
-    is_sorted = (keys[:-1] <= keys[1:]).all()
-    return lax.cond(is_sorted, lambda: (keys, indices), lambda: cpu.sort_by_radix(keys))
 
 
 def _sort_matrix(sort_keys: _SortKeys, splits_words: bool, words: Array) -> SortedColumns:

@@ -1,4 +1,4 @@
-"""Stable sorts of unsigned keys of at most 32 bits on the CPU, and the counting loop they share."""
+"""Stable sorts of unsigned keys on the CPU, and the counting loop that they share."""
 
 import functools
 import math
@@ -8,18 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._algorithms.sort.network import sort_short_rows
+from jaxops._core.operation import Target
 from jaxops._numerics.indexing import read_element, write_element
 from pallas_kernels.sizes import select_index_dtype
 
 MAX_LENGTH = 2**31 - 1
 MIN_RADIX_SORT_LENGTH = 1 << 13  # a shorter row does not repay the compile time
 _BLOCK_SIZE = 1 << 15  # elements of short rows that are sorted together, in cache
-_MAX_DIGIT_BITS = 11  # more would save passes, but each writes to more cache lines at once
+# Wider digits would save passes, but each writes to more cache lines at once. A short row does not
+# repay the prefix sum of many counters.
+_MAX_DIGIT_BITS, _MAX_SHORT_ROW_DIGIT_BITS, _MAX_SHORT_ROW_LENGTH = 11, 8, 1 << 14
 
 
 def _count_keys[T](
     read_key: Callable[[Array], Array],
-    length: np.integer,
+    length: Array | np.integer,
     counters: Array,
     record: Callable[[T, Array, Array], T],
     outputs: T,
@@ -65,13 +69,13 @@ def _unpack_indices(pairs: Array, key_dtype: np.dtype) -> tuple[Array, Array]:
 
 
 def sort_by_comparison(keys: Array) -> tuple[Array, Array]:
-    """The sorted keys, and their indices."""
-    return _unpack_indices(lax.sort(_pack_with_indices(keys), is_stable=False), keys.dtype)
+    """The sorted keys, which have at most 32 bits, and their indices."""
+    return _unpack_indices(sort_short_rows(_pack_with_indices(keys)), keys.dtype)
 
 
 def sort_by_radix(keys: Array) -> tuple[Array, Array]:
     """As `sort_by_comparison`."""
-    pairs = sort_by_bits(_pack_with_indices(keys), 32, 32 + 8 * keys.dtype.itemsize)
+    pairs = sort_records(_pack_with_indices(keys), lambda x: x >> 32, 8 * keys.dtype.itemsize)
     return _unpack_indices(pairs, keys.dtype)
 
 
@@ -86,9 +90,8 @@ def argsort_short_rows(keys: Array, count: int) -> Array:
 
     def sort_block(block: Array) -> Array:
         words = (rows | block) << index_bits | jnp.arange(length, dtype=np.uint64)
-        words = sort_by_bits(
-            words.ravel(), index_bits, index_bits + 32 + rows_per_block.bit_length()
-        )
+        key_bits = 32 + rows_per_block.bit_length()
+        words = sort_records(words.ravel(), lambda x: x >> index_bits, key_bits)
         return (words.reshape(block.shape)[:, :count] & (1 << index_bits) - 1).astype(np.int32)
 
     blocks = jnp.pad(keys, [(0, -row_count % rows_per_block), (0, 0)])
@@ -96,36 +99,91 @@ def argsort_short_rows(keys: Array, count: int) -> Array:
     return indices.reshape(-1, count)[:row_count]
 
 
-def sort_by_bits(words: Array, start: int, stop: int) -> Array:
-    """Sorts uint64 `words` by their bits from `start` to `stop`, least significant digit first."""
-    pass_count = math.ceil((stop - start) / _MAX_DIGIT_BITS)
-    digit_bits, scratch = math.ceil((stop - start) / pass_count), jnp.zeros_like(words)
-    shifts, radix = range(start, stop, digit_bits), 1 << digit_bits
-    length = np.int32(words.size)
+def is_radix_sort_faster(length: int, target: Target) -> bool:
+    return target.uses_cpu_implementation and MIN_RADIX_SORT_LENGTH <= length <= MAX_LENGTH
 
-    def read_digit(words: Array, shift: int, index: Array) -> Array:
-        return (read_element(words, index)[0] >> shift).astype(np.int32) & radix - 1
+
+def sort_records(records: Array, compute_keys: Callable[[Array], Array], key_bits: int) -> Array:
+    """Sorts each row by the unsigned `compute_keys(records)`, least significant digit first.
+
+    It skips a digit that is constant, and all digits if the row is monotonic.
+    """
+    if records.ndim > 1:  # a batched scalar loop would be a slow scatter
+        rows = records.reshape(-1, records.shape[-1])
+        rows = lax.map(lambda row: sort_records(row, compute_keys, key_bits), rows)
+        return rows.reshape(records.shape)
+    is_short = records.size <= _MAX_SHORT_ROW_LENGTH
+    digit_count = math.ceil(key_bits / (_MAX_SHORT_ROW_DIGIT_BITS if is_short else _MAX_DIGIT_BITS))
+    digit_bits = math.ceil(key_bits / digit_count)
+    shifts, radix = np.arange(digit_count, dtype=np.uint8) * digit_bits, 1 << digit_bits
+    ascends, descends = _detect_order(compute_keys, records)
+    length = jnp.where(ascends & descends, np.int32(records.size), 0)
+
+    def read_digit(records: Array, shift: Array | np.uint8, index: Array) -> Array:
+        key = compute_keys(read_element(records, index)[0])
+        return (key >> shift).astype(np.int32) & radix - 1
 
     def count_digits(index: Array, counts: list[Array]) -> list[Array]:
-        digits = (read_digit(words, shift, index) for shift in shifts)
+        digits = (read_digit(records, shift, index) for shift in shifts)
         return [
             write_element(x, d, read_element(x, d) + 1) for x, d in zip(counts, digits, strict=True)
         ]
 
-    def sort_by_digit(words: Array, output: Array, shift: int, counts: Array) -> Array:
-        """A counting sort that overwrites `output`."""
+    # A digit's counts do not depend on the order, so one pass counts all digits.
+    zeros = [jnp.zeros(radix, np.int32)] * digit_count
+    counts = jnp.stack(lax.fori_loop(0 * length, length, count_digits, zeros))
+    starts = jnp.cumsum(counts, 1, dtype=np.int32) - counts
+    pass_counts = jnp.cumsum(counts.max(1) < length, dtype=np.int32)  # up to each digit
 
-        def move_word(output: Array, index: Array, destination: Array) -> Array:
-            return write_element(output, destination[0], read_element(words, index))
+    def sort_by_digit(source: Array, output: Array, pass_index: int) -> Array:
+        """A counting sort that overwrites `output`. After the last varying digit, it is empty."""
 
-        starts = jnp.cumsum(counts, dtype=np.int32) - counts
+        def move_record(output: Array, index: Array, destination: Array) -> Array:
+            return write_element(output, destination[0], read_element(source, index))
+
+        digit = (pass_counts[:-1] <= pass_index).sum(dtype=np.uint8)
         return _count_keys(
-            functools.partial(read_digit, words, shift), length, starts, move_word, output
+            functools.partial(read_digit, source, digit * np.uint8(digit_bits)),
+            jnp.where(pass_index < pass_counts[-1], length, 0),
+            lax.dynamic_index_in_dim(starts, digit, keepdims=False),
+            move_record,
+            output,
         )[1]
 
-    # A digit's counts do not depend on the order, so one pass counts all digits.
-    zeros = [jnp.zeros(radix, np.int32)] * len(shifts)
-    all_counts, result = lax.fori_loop(0 * length, length, count_digits, zeros), words
-    for shift, counts in zip(shifts, all_counts, strict=True):
-        result, scratch = sort_by_digit(result, scratch, shift, counts), result
-    return result
+    # A `cond` around a pass would copy the buffers.
+    reversed_length = jnp.where(descends & ~ascends, np.int32(records.size), 0)
+    buffers = [records, _reverse_runs(compute_keys, records, reversed_length)]
+    for index in range(digit_count):
+        buffers[1 - index % 2] = sort_by_digit(buffers[index % 2], buffers[1 - index % 2], index)
+    return jnp.where((pass_counts[-1] % 2 == 0) & (reversed_length == 0), buffers[0], buffers[1])
+
+
+def _detect_order(compute_keys: Callable[[Array], Array], records: Array) -> tuple[Array, Array]:
+    """Whether any key is above its predecessor, and whether any is below it."""
+    previous, following = compute_keys(records[:-1]), compute_keys(records[1:])
+    flags = jnp.where(previous < following, np.uint8(1), np.uint8(2) * (previous > following))
+    flags = lax.reduce_or(flags, [0])  # one pass answers both
+    return flags & 1 != 0, flags & 2 != 0
+
+
+def _reverse_runs(compute_keys: Callable[[Array], Array], records: Array, length: Array) -> Array:
+    """Reverses the order of the runs of equal keys in the first `length` records, but no run."""
+
+    def read_key(index: Array) -> Array:
+        return compute_keys(read_element(records, index)[0])
+
+    def move_last_run(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        stop, output = state
+        start = lax.while_loop(
+            lambda i: (i > 0) & (read_key(i - 1) == read_key(i)), lambda i: i - 1, stop - 1
+        )
+
+        def move_record(index: Array, output: Array) -> Array:
+            return write_element(
+                output, length - stop + index - start, read_element(records, index)
+            )
+
+        return start, lax.fori_loop(start, stop, move_record, output)
+
+    initial = length, jnp.zeros_like(records)
+    return lax.while_loop(lambda state: state[0] > 0, move_last_run, initial)[1]

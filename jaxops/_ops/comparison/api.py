@@ -16,7 +16,6 @@ from jaxops._ops.comparison.exact import (
 )
 
 _NUMBERS = int | float | complex
-_REAL: tuple[validation.Kind, ...] = ("bool", "integer", "float")
 
 
 def less_than(x: ArrayLike, y: ArrayLike, *, name: str | None = None) -> Array:
@@ -89,4 +88,6 @@ def _validate_operand(op: str, name: str, x: Any) -> Any:
     is_python_number = isinstance(x, _NUMBERS) and not isinstance(x, np.generic)
     if is_python_number and not (is_ordering and isinstance(x, complex)):
         return x
-    return validation.validate_array(op, name, x, _REAL if is_ordering else validation.ANY_KIND)
+    return validation.validate_array(
+        op, name, x, validation.REAL_KINDS if is_ordering else validation.ANY_KIND
+    )

@@ -77,27 +77,33 @@ def _compare_with_pivot(relation: Relation, x: Array, pivot: Any, pivot_sign: An
     )
 
 
+def _are_integers_of_one_dtype(x: Array, y: Array) -> bool:
+    if x.dtype == y.dtype:
+        return validation.get_kind(x.dtype) not in _INEXACT
+    # With x64 off, one of two 64-bit arrays may have been narrowed.
+    return {x.dtype.name, y.dtype.name} in _NARROWED_PAIRS and tracing.get_default_int() == np.int32
+
+
+def check_comparable(op: str, names: str, x: Array, y: Array) -> None:
+    are_floats = all(validation.get_kind(a.dtype) in _INEXACT for a in (x, y))
+    if not (are_floats or _are_integers_of_one_dtype(x, y)):
+        raise TypeError(
+            f"{op}: {names} must have one dtype unless both are floats, got {x.dtype} and "
+            f"{y.dtype}. Convert one with `.astype`."
+        )
+
+
 def compare_arrays(op: str, relation: Relation, x: Array, y: Array) -> Array:
     validation.broadcast_shapes(op, "`x` and `y`", x.shape, y.shape)
-    x_kind, y_kind = validation.get_kind(x.dtype), validation.get_kind(y.dtype)
-    # With x64 off, one of two 64-bit arrays may have been narrowed.
-    is_narrowed = {
-        x.dtype.name,
-        y.dtype.name,
-    } in _NARROWED_PAIRS and tracing.get_default_int() == np.int32
-    if is_narrowed or (x.dtype == y.dtype and x_kind not in _INEXACT):
+    if _are_integers_of_one_dtype(x, y):
         dispatch.log_algorithm(op, "xla/integers", f"compares {x.dtype} with {y.dtype}")
         return relation(x, y)
     x_is_weak, y_is_weak = (not a.ndim and jax.typeof(a).weak_type for a in (x, y))
-    if y_is_weak and not (x_is_weak and x_kind in _INEXACT):
+    if y_is_weak and not (x_is_weak and validation.get_kind(x.dtype) in _INEXACT):
         return _compare_with_traced_number(relation, x, y)
     if x_is_weak:
         return _compare_with_traced_number(MIRRORED_RELATIONS.get(relation, relation), y, x)
-    if x_kind not in _INEXACT or y_kind not in _INEXACT:
-        raise TypeError(
-            f"{op}: `x` and `y` must have one dtype unless both are floats, got {x.dtype} and "
-            f"{y.dtype}. Convert one with `.astype`."
-        )
+    check_comparable(op, "`x` and `y`", x, y)
     return _compare_inexact(relation, x, *_split_complex(y))
 
 

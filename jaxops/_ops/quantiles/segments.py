@@ -20,7 +20,6 @@ from jaxops._core.operation import LoweringContext, Operation
 from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.indexing import gather_values
-from jaxops._numerics.sizes import is_static
 from jaxops._ops.segments.reductions import Segments
 
 _KEYS = sort_keys.RADIX_KEYS._replace(nan_order="first")
@@ -50,12 +49,8 @@ class _SelectInSegments(Operation[_Operands, Array]):
 
         def sort_by_radix() -> Array:
             assert words is not None
-            stop = key_bits + segment_count.bit_length()
-            # A batched scalar loop would be a slow scatter.
-            rows = lax.map(lambda x: cpu.sort_by_bits(x, 0, stop), words.reshape(-1, length))
-            return rows.reshape(words.shape)
+            return cpu.sort_records(words, lambda x: x, key_bits + segment_count.bit_length())
 
-        is_long = is_static(length) and cpu.MIN_RADIX_SORT_LENGTH <= length <= cpu.MAX_LENGTH
         sorted_words = dispatch.run_first_applicable(
             self.spec.request.op,
             f"sorts {length} values into {segment_count} segments",
@@ -65,7 +60,7 @@ class _SelectInSegments(Operation[_Operands, Array]):
             Algorithm(
                 "xla/cpu-radix-sort",
                 sort_by_radix,
-                is_long and context.target.uses_cpu_implementation,
+                cpu.is_radix_sort_faster(length, context.target),
             ),
             Algorithm("xla/sort", lambda: lax.sort(words, is_stable=False)),
         )

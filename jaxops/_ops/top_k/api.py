@@ -16,7 +16,6 @@ from jaxops._ops.quantiles import fractions
 from jaxops._ops.top_k import thresholds
 from jaxops._ops.top_k.operation import TopKSpec, select_top_k
 
-_REAL_KINDS: tuple[validation.Kind, ...] = ("bool", "integer", "float")
 _INVALID_P_MESSAGE = "{}: `p` must lie in [0, 1], got {}. Divide a percentage by 100."
 
 
@@ -61,7 +60,7 @@ def top_k(
       ([7.0, 7.0, 3.0], [1, 3, 2])
     """
     op = "top_k"
-    x = validation.validate_array(op, "x", x, _REAL_KINDS)
+    x = validation.validate_array(op, "x", x, validation.REAL_KINDS)
     axis, k = validation.validate_axis(op, axis, x.ndim), validation.validate_size(op, "k", k)
     validation.check_output_size(op, "k", (*x.shape[:axis], k, *x.shape[axis + 1 :]))
     options, where = _validate_rows(op, x, axis, where, axis_name, "xla")
@@ -107,7 +106,7 @@ def kth_value(
       [9, 5]
     """
     op = "kth_value"
-    x = validation.validate_array(op, "x", x, _REAL_KINDS)
+    x = validation.validate_array(op, "x", x, validation.REAL_KINDS)
     options, where = _validate_rows(op, x, axis, where, axis_name, implementation)
     k = validation.validate_array_like(op, "k", k, ("integer",))
     _check_one_per_row(op, "k", k, x, options)

@@ -18,7 +18,6 @@ from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.indexing import gather_values
 from jaxops._numerics.sizes import is_static
 
-_KEYS = sort_keys.KeyPolicy(nan_order="last")
 # Measured on two x86-64 cores.
 _CHUNK_SIZE, _MIN_CHUNKS_PER_RESULT = 32, 2
 # `lax.top_k` keeps a heap, which is slower than a radix sort for so large a `k`.
@@ -85,7 +84,7 @@ def find_best_indices(rows: Rows, k: int, is_largest_best: bool, target: Target)
 
 def _compute_keys(is_largest_best: bool, rows: Rows) -> Array:
     """Signed keys, of which the largest is the best. Masked elements get the smallest."""
-    keys = sort_keys.to_key(rows.x, _KEYS)
+    keys = sort_keys.to_key(rows.x, sort_keys.NUMPY_KEYS)
     keys = keys if is_largest_best else ~keys
     return keys if rows.mask is None else jnp.where(rows.mask, keys, np.iinfo(keys.dtype).min)
 

@@ -13,8 +13,6 @@ from jaxops._core import tracing, validation
 from jaxops._ops import slices
 from jaxops._ops.unique.distinct import find_unique
 
-_MAX_UPPER_RANGE = 2**31 - 1
-
 
 class Unique(NamedTuple):
     """The result of `unique_all`. Padding has index -1 and count 0."""
@@ -43,7 +41,7 @@ def unique_all(
     occurrence, which also receives its gradient.
 
     The padding is `fill_value`, so the padded values are not ascending in general. Look elements up
-    with `inverse`, or before a `searchsorted`, pad with the dtype's maximum.
+    with `inverse`, and other values with `index_of(values, queries, where=counts > 0)`.
 
     Args:
       x: An array of any dtype. Complex numbers are ordered by their real part first.
@@ -134,14 +132,12 @@ def _validate_arguments(
     bits = 1 if x.dtype == np.bool_ else jax.dtypes.itemsize_bits(x.dtype)
     max_size = 2**bits if bits < 32 and spec.axis is None else None
     if upper_range is not None:
-        upper_range = validation.validate_static_int(op, "upper_range", upper_range)  # not symbolic
-        upper_range = validation.validate_size(op, "upper_range", upper_range, 0, _MAX_UPPER_RANGE)
         if spec.axis is not None:
             raise ValueError(
                 f"{op}: `upper_range` does not apply to slices, got {upper_range} with axis "
                 f"{spec.axis}. Omit one of the two."
             )
-        max_size = upper_range = min(upper_range, validation.get_integer_range(x.dtype)[1] + 1)
+        max_size = upper_range = validation.validate_upper_range(op, upper_range, x.dtype)
     if size is None and max_size is not None:
         spec = spec._replace(size=jax.core.min_dim(x.size, max_size))
     return functools.partial(find_unique, upper_range), spec, arrays

@@ -7,8 +7,6 @@ from jax import Array
 from jaxops._algorithms.histogram.bin_mappers import IdentityMapper
 from jaxops._numerics import floats, sort_keys
 
-_KEYS = sort_keys.KeyPolicy(nan_order="last", is_compact=True)
-
 
 def get_key_count(dtype: np.dtype, upper_range: int | None) -> int:
     """The keys of real values lie in `[0, key_count)`. Ids out of range get `key_count` itself."""
@@ -21,14 +19,14 @@ def compute_keys(x: Array, upper_range: int | None) -> Array:
     """For real `x`. The keys are uint32 or uint64."""
     if upper_range is not None:
         return sort_keys.to_unsigned(IdentityMapper(upper_range).clamp_ids(x))
-    return sort_keys.to_key(x, _KEYS)
+    return sort_keys.to_key(x, sort_keys.COMPACT_NUMPY_KEYS)
 
 
 def decode_keys(keys: Array, dtype: np.dtype, upper_range: int | None) -> Array:
     """The integers or bools that have these keys."""
     if upper_range is not None:
         return keys.astype(dtype)
-    return sort_keys.from_key(keys, dtype, _KEYS)
+    return sort_keys.from_key(keys, dtype, sort_keys.COMPACT_NUMPY_KEYS)
 
 
 def _select_word_dtype(max_key: int) -> np.dtype:

@@ -1,0 +1,1 @@
+"""`searchsorted`, `isin` and `index_of`."""
