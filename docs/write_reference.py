@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import operator
 import textwrap
 
 import jaxops
@@ -16,6 +17,7 @@ SECTIONS = {
     "Grouping": "group_by Groups align_groups AlignedGroups",
     "Distinct values and selection": "unique unique_all Unique nonzero masked_select Selection",
     "Statistics per group": "segment_reduce histogram_bin_index",
+    "Statistics of a pytree": "tree.histogram tree.Histogram tree.quantile",
     "One-hot": "one_hot",
     "Comparisons": "less_than less_equal greater_than greater_equal equal not_equal",
     "Totals over many steps": "Tally StreamingHistogram",
@@ -30,7 +32,7 @@ def describe(node, prefix=""):
         is_property = any(ast.unparse(d) == "property" for d in node.decorator_list)
         heading = prefix + node.name + ("" if is_property else f"({ast.unparse(node.args)})")
     else:
-        heading = node.name
+        heading = prefix + node.name
     summary, _, details = ast.get_docstring(node).partition("\n\n")
     print(f"\n### `{heading}`\n\n{summary}")
     if details:
@@ -38,17 +40,18 @@ def describe(node, prefix=""):
 
 
 def main():
-    assert sorted(" ".join(SECTIONS.values()).split()) == sorted(jaxops.__all__)
+    public_names = {*jaxops.__all__, *(f"tree.{x}" for x in jaxops.tree.__all__)} - {"tree"}
+    assert sorted(" ".join(SECTIONS.values()).split()) == sorted(public_names)
     print("# API reference\n")
     print("Generated from the docstrings by `docs/write_reference.py`. Examples run as tests.")
     print("[Semantics](semantics.md) has the rules that every op shares.")
     for title, names in SECTIONS.items():
         print(f"\n## {title}")
         for name in names.split():
-            item = getattr(jaxops, name)
+            item = operator.attrgetter(name)(jaxops)
             source = textwrap.dedent(inspect.getsource(item))
             (node,) = ast.parse(source).body
-            describe(node)
+            describe(node, name.removesuffix(node.name))
             if hasattr(item, "_fields"):
                 print(f"\n```python\n{textwrap.dedent(source.split(2 * chr(10), 1)[1])}```")
             for member in node.body if inspect.isclass(item) else ():

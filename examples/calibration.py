@@ -1,4 +1,4 @@
-"""Calibration error and per-class means of a digit classifier, against scikit-learn and SciPy."""
+"""Calibration and per-class statistics of a classifier, against scikit-learn and SciPy."""
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,15 @@ def evaluate_classifier(probabilities, labels, images):
     accuracy = jaxops.segment_reduce(is_correct, bins, BIN_COUNT, "mean")
     mean_confidence = jaxops.segment_reduce(confidence, bins, BIN_COUNT, "mean")
     weights = jaxops.number_count(bins, BIN_COUNT) / labels.size
+    per_class = jaxops.StreamingHistogram.empty(BIN_COUNT, 0, 1, shape=CLASS_COUNT)
     return {
         "accuracy": accuracy,  # NaN in an empty bin
         "mean_confidence": mean_confidence,
         "calibration_error": jnp.nansum(weights * abs(accuracy - mean_confidence)),
         "class_images": jaxops.segment_reduce(images, labels, CLASS_COUNT, "mean"),
         "class_variance": jaxops.segment_reduce(confidence, labels, CLASS_COUNT, "var"),
+        "hardest_images": jaxops.segment_reduce(confidence, labels, CLASS_COUNT, "argmin"),
+        "class_probabilities": per_class.add(probabilities, axis=0),
         "errors": jaxops.masked_select(labels, ~is_correct),
     }
 
@@ -50,12 +53,17 @@ def main():
     np.testing.assert_allclose(result["class_images"], expected_images, rtol=1e-6)
     expected_variance = ndimage.variance(confidence, labels, classes)
     np.testing.assert_allclose(result["class_variance"], expected_variance, rtol=1e-6)
+    hardest = [np.where(labels == label, confidence, np.inf).argmin() for label in classes]
+    np.testing.assert_array_equal(result["hardest_images"], hardest)
+    expected_counts = [np.histogram(x, BIN_COUNT, (0, 1))[0] for x in probabilities.T]
+    np.testing.assert_array_equal(result["class_probabilities"].counts, expected_counts)
     wrong_labels = result["errors"].values[: result["errors"].num_selected]
     np.testing.assert_array_equal(wrong_labels, labels[~is_correct])
 
     print(f"Calibration error {result['calibration_error']:.5f} (SciPy: {expected_error:.5f})")
     for accuracy, mean_confidence in zip(*curve, strict=True):
         print(f"confidence {mean_confidence:.3f}: accuracy {accuracy:.3f}")
+    print("The least confident image of each class:", result["hardest_images"])
     print("Errors per class:", jaxops.number_count(wrong_labels, CLASS_COUNT))
 
 

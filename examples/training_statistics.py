@@ -1,4 +1,4 @@
-"""Histograms of activations and gradients, and clipping by percentile, in a jitted train step."""
+"""Histograms of activations, gradients and weights, and clipping by percentile, in a train step."""
 
 import pathlib
 import sys
@@ -22,21 +22,31 @@ def compute_loss(params, x, labels):
     ).mean(), hidden
 
 
-def clip_by_quantile(gradient):
-    """Returns `gradient` with its largest 1% of magnitudes clipped, and the limit."""
-    limit = jaxops.quantile(abs(gradient), CLIP_QUANTILE)  # in `shard_map`, add `axis_name=`
-    return jnp.clip(gradient, -limit, limit), limit
+def clip_by_quantile(gradients):
+    """Returns `gradients` with the model's largest 1% of magnitudes clipped, and the limit."""
+    limit = jaxops.tree.quantile(jax.tree.map(abs, gradients), CLIP_QUANTILE)
+    return jax.tree.map(lambda x: jnp.clip(x, -limit, limit), gradients), limit
 
 
 def train_step(state, batch):
-    params, histograms = state
+    params, histograms, per_unit = state
     gradients, hidden = jax.grad(compute_loss, has_aux=True)(params, *batch)
-    tracked_values = {"activations": hidden, "gradient sizes": abs(gradients[1])}
+    sizes = jnp.concatenate([abs(x).ravel() for x in gradients])
+    tracked_values = {"activations": hidden, "gradient sizes": sizes}
     histograms = {name: histograms[name].add(x) for name, x in tracked_values.items()}
-    gradients, limits = zip(*map(clip_by_quantile, gradients), strict=True)
+    gradients, limit = clip_by_quantile(gradients)
     params = [p - 0.5 * g for p, g in zip(params, gradients, strict=True)]
     # A real loop would not return `tracked_values`.
-    return (params, histograms), (tracked_values, limits[1])
+    return (params, histograms, per_unit.add(hidden, axis=0)), (tracked_values, limit)
+
+
+def print_model_statistics(params, per_unit, activations):
+    for layer, (counts, edges) in enumerate(jaxops.tree.histogram(params, 8)):
+        np.testing.assert_array_equal(counts, np.histogram(params[layer], 8)[0])
+        print(f"layer {layer}: weights from {edges[0]:.2f} to {edges[-1]:.2f} in bins of {counts}")
+    medians = per_unit.quantile(0.5)
+    np.testing.assert_allclose(medians, np.median(activations, (0, 1)), atol=0.02)
+    print(f"median activation per unit: from {medians.min():.2f} to {medians.max():.2f}")
 
 
 def main(output_directory="out"):
@@ -47,14 +57,17 @@ def main(output_directory="out"):
         "activations": jaxops.StreamingHistogram.empty(100, min=-1, max=1),
         "gradient sizes": jaxops.StreamingHistogram.logarithmic(0.05),  # needs no range
     }
+    per_unit = jaxops.StreamingHistogram.empty(100, min=-1, max=1, shape=32)
     train = jax.jit(lambda state, batches: jax.lax.scan(train_step, state, batches))
-    (_, histograms), (tracked_values, limits) = train(
-        (params, histograms), (digits.data[batch_indices] / 16, digits.target[batch_indices])
+    (params, histograms, per_unit), (tracked_values, limits) = train(
+        (params, histograms, per_unit),
+        (digits.data[batch_indices] / 16, digits.target[batch_indices]),
     )
 
     sizes = np.float64(tracked_values["gradient sizes"])
-    np.testing.assert_array_equal(limits, np.float32(np.quantile(sizes, CLIP_QUANTILE, (1, 2))))
-    print(f"output layer's clipping limit: {limits[0]:.4f} at first, {limits[-1]:.4f} at last")
+    np.testing.assert_array_equal(limits, np.float32(np.quantile(sizes, CLIP_QUANTILE, 1)))
+    print(f"clipping limit: {limits[0]:.4f} at first, {limits[-1]:.4f} at last")
+    print_model_statistics(params, per_unit, tracked_values["activations"])
 
     figure, panels = plt.subplots(1, 2, figsize=(10, 3), layout="constrained")
     for panel, (name, histogram) in zip(panels, histograms.items(), strict=True):

@@ -2,6 +2,7 @@
 
 import sys
 
+from jaxops import tree
 from jaxops._core.validation import RangeError
 from jaxops._ops.comparison.api import (
     equal,
@@ -82,6 +83,7 @@ __all__ = [
     "sort",
     "top_k",
     "top_p_threshold",
+    "tree",
     "unique",
     "unique_all",
     "unique_consecutive",

@@ -16,8 +16,6 @@ import numpy as np
 import support
 from absl.testing import absltest, parameterized
 
-import jaxops
-
 BENCHMARKS_DIRECTORY = support.ROOT / "benchmarks"
 sys.path.insert(0, str(BENCHMARKS_DIRECTORY))
 
@@ -139,7 +137,7 @@ class CasesTest(parameterized.TestCase):
 
     def test_every_public_function_is_in_a_case(self):
         source = "".join(map(pathlib.Path.read_text, BENCHMARKS_DIRECTORY.glob("cases/*.py")))
-        names = [name for name in jaxops.__all__ if name.islower()]
+        names = support.PUBLIC_FUNCTIONS
         self.assertEmpty([x for x in names if not re.search(rf'jaxops\.{x}\b|"{x}"', source)])
 
     def test_output_comparison_applies_the_tolerance(self):

@@ -31,6 +31,11 @@ OPS = {
     "top_k": lambda x, i: jaxops.top_k(x, 9, largest=False),
     "sort": lambda x, i: (jaxops.sort(x), jaxops.argsort(x, 0)),
     "lookup": lambda x, i: (jaxops.searchsorted(EDGES, x), jaxops.index_of(x[0], x)),
+    "tree": lambda x, i: (
+        jaxops.tree.histogram([x, -x], EDGES),
+        jaxops.tree.quantile([i, x[:2]], 0.2),
+    ),
+    "segment_argmin": lambda x, i: jaxops.segment_reduce(x, i, 4, "argmin"),
     "kth_value": lambda x, i: jaxops.kth_value(x, 7),
     "top_p_threshold": lambda x, i: jaxops.top_p_threshold(x, 0.5, where=abs(x) < 9),
     "segment_reduce": lambda x, i: jaxops.segment_reduce(x, i, 4, "max", fill_value=-0.0),

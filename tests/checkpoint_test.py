@@ -217,6 +217,14 @@ class Format2Test(_CheckpointTestCase):
             )
             self.assert_arrays_equal(add(state["edges"], VALUES).to_numpy(), ([12, 0, 0], EDGES))
 
+    @parameterized.parameters(*LIBRARIES)
+    def test_shaped_histogram_round_trips(self, library):
+        (save, restore), x = LIBRARIES[library], np.stack([VALUES, VALUES + 1], 1)
+        save(self.path, {"channels": StreamingHistogram.empty(3, 0, 3, shape=2).add(x, axis=0)})
+        state = restore(self.path, {"channels": StreamingHistogram.empty(3, 0, 1, shape=2)})
+        expected = [[4, 2, 4], [0, 4, 2]], [0, 1, 2, 3]
+        self.assert_arrays_equal(state["channels"].add(x, axis=0).to_numpy(), expected)
+
     def test_flax_may_be_imported_after_totals_were_made_or_unpickled(self):
         self.path.write_bytes(pickle.dumps(jax.device_get(make_state()["bounds"])))
         program = """if True:

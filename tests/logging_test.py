@@ -39,7 +39,7 @@ CASES = [
     ("align_groups", lambda x: jaxops.align_groups(jaxops.group_by(x, 3), 2), SHORT, "cpu", ["xla/search"]),
     ("median", jaxops.median, SHORT, "cpu", ["xla/sort"]),
     ("quantile", lambda x: jaxops.quantile(x, 0.1), LONG, "cpu", ["radix-select", "xla/cpu-blocks"]),
-    ("segment_reduce", lambda x: jaxops.segment_reduce(x.reshape(5, -1), x[:5], 3, "max"), SHORT, "cpu", ["xla/cpu-feature-rows"]),
+    ("segment_reduce", lambda x: jaxops.segment_reduce(x.reshape(5, -1), x[:5], 3, "max"), SHORT, "cpu", ["xla/cpu-feature-blocks"]),
     ("segment_quantile", lambda x: jaxops.segment_quantile(x, x, 3, 0.5), LONG, "cpu", ["xla/cpu-packed-counters", "xla/cpu-radix-sort"]),
     ("top_k", lambda x: jaxops.top_k(x, 3), LONG, "cpu", ["xla/chunk-maxima"]),
     ("kth_value", lambda x: jaxops.kth_value(x, 3), SHORT, "cpu", ["xla/sort"]),
@@ -54,6 +54,9 @@ CASES = [
     ("isin", lambda x: jaxops.isin(x[0], x), SHORT, "cpu", ["xla/scan"]),
     ("isin", lambda x: jaxops.isin(x, x, upper_range=99), SHORT, "cpu", ["xla/table"]),
     ("index_of", lambda x: jaxops.index_of(x, x), SHORT, "cpu", ["sorting", "xla/sort", "xla/search"]),
+    ("tree.histogram", lambda x: jaxops.tree.histogram([x, x]), SHORT, "cpu", ["xla/cpu-blocks"]),
+    ("tree.quantile", lambda x: jaxops.tree.quantile([x, x], 0.5), SHORT, "tpu", ["radix-select", "xla/scatter"]),
+    ("segment_reduce", lambda x: jaxops.segment_reduce(x.reshape(4, -1), x[:4], 3), LONG, "cpu", ["xla/cpu-feature-rows"]),
     ("Tally.add", lambda x: jaxops.Tally.zeros(SHORT).add(x), SHORT, "cpu", ["xla/digits"]),
     ("StreamingHistogram.add", EMPTY_HISTOGRAM.add, SHORT, "cpu", ["xla/cpu-blocks"]),
     ("StreamingHistogram.quantile", EMPTY_HISTOGRAM.quantile, SHORT, "cpu", ["xla/search"]),
@@ -65,8 +68,7 @@ class LoggingTest(support.TestCase):
     runs_on_gpu = False
 
     def test_every_op_has_a_case(self):
-        ops = {name for name in jaxops.__all__ if name.islower()}
-        self.assertContainsSubset(ops, {case[0] for case in CASES})
+        self.assertContainsSubset(support.PUBLIC_FUNCTIONS, {case[0] for case in CASES})
 
     def test_log_names_each_algorithm(self):
         jax.clear_caches()  # a cached trace logs nothing

@@ -38,7 +38,7 @@ class ProgramsTest(support.TestCase):
 
     def test_docstring_examples(self):
         finder = doctest.DocTestFinder()
-        public = (getattr(jaxops, name) for name in jaxops.__all__)
+        public = support.PUBLIC_OBJECTS.values()
         tests = [test for item in public for test in finder.find(item, globs=NAMES)]
         self.assertGreater(self.run_doctests(tests), 25)
 

@@ -18,7 +18,7 @@ from properties_test import (
     draw_array,
     draw_examples,
 )
-from scipy import stats
+from scipy import special, stats
 
 import jaxops
 
@@ -318,6 +318,85 @@ class ProgramTest(support.TestCase):
         self.assertLen(program.kernels, 1)
         rows = gpu_compiler.lower(jit_reduction(reduction), values, ids).as_text()
         self.assertLen(re.findall(r"update_window_dims = \[1\]", rows), 1)
+
+
+def reduce_each_segment(reduce, values, ids, where, empty):
+    """`reduce` takes a segment's rows and their flat indices."""
+    rows, masks = (
+        values.reshape(ids.size, *values.shape[ids.ndim :]),
+        [(ids == i) & where for i in range(SEGMENT_COUNT)],
+    )
+    empty = np.full(rows.shape[1:], empty)
+    return np.stack(
+        [reduce(rows[m.ravel()], np.flatnonzero(m)) if m.any() else empty for m in masks]
+    )
+
+
+@support.parameterize_xla_and_mosaic
+class IndexAndLogsumexpTest(_SegmentTestCase):
+    @parameterized.parameters(
+        ("argmin", np.float32, ()),
+        ("argmax", np.float16, (3,)),
+        ("argmax", np.int32, ()),
+        ("argmin", bool, (40,)),
+    )
+    def test_indices_match_numpy(self, reduction, dtype, features):
+        values, ids = self.make_inputs((3, 70), features)
+        values, where = (values - 3).round().astype(dtype), self.rng.random(70) < 0.9
+        if values.dtype.kind == "f":
+            values[ids == 0] *= 0  # of both signs
+            values[(ids == 1) & (np.arange(70) > 50)] = -np.nan
+        if dtype == np.int32:
+            values[ids == 0], values[ids == 1] = -(2**31), 2**31 - 1
+        find = lambda rows, indices: indices[getattr(np, reduction)(rows, 0)]
+        actual = jit_reduction(reduction, **self.implementation_kwargs)(values, ids, where)
+        self.assert_arrays_equal(actual, reduce_each_segment(find, values, ids, where, -1))
+
+    @parameterized.parameters((np.float32, (), 1e4), (jnp.bfloat16, (3,), -99), (np.int32, (), 2e9))
+    def test_logsumexp_matches_scipy(self, dtype, features, offset):
+        values, ids = self.make_inputs((200,), features)
+        values, where = (np.float64(values) + offset).astype(dtype), self.rng.random(200) < 0.9
+        if dtype == np.float32:
+            values[ids == 0], values[ids == 1], values[~where] = -np.inf, np.inf, np.nan
+        reduce = lambda rows, _: special.logsumexp(np.float64(rows), 0)
+        expected = reduce_each_segment(reduce, values, ids, where, -np.inf)
+        actual = jit_reduction("logsumexp", **self.implementation_kwargs)(values, ids, where)
+        self.assert_arrays_equal(actual, np.float32(expected), rtol=2e-7)
+
+
+class NarrowRowsTest(_SegmentTestCase):
+    @parameterized.parameters("sum", "max")
+    def test_the_last_block_counts_each_row_once(self, reduction):
+        values, ids = self.make_inputs((2001,), (9,))
+        values[ids == 0] *= 1e-42
+        self.assert_matches_oracle(jit_reduction(reduction)(values, ids), values, ids, reduction)
+
+
+class LogsumexpGradientTest(support.TestCase):
+    def test_gradient_is_the_softmax_and_zero_for_dropped_elements(self):
+        values, ids = (
+            np.float32([900, 901, np.nan, 1e9, -np.inf, -np.inf]),
+            np.int32([0, 0, -1, 7, 1, 0]),
+        )
+        reduce = lambda x: jaxops.segment_reduce(x, ids, 3, "logsumexp")
+        expected = np.zeros((3, 6), np.float32)
+        expected[0, :2] = special.softmax([0, 1])
+        for jacobian in (jax.jacfwd, jax.jacrev):
+            self.assert_arrays_equal(jacobian(reduce)(values), expected, rtol=1e-6)
+
+    def test_indices_and_gradients_continue_across_a_named_vmap(self):
+        def reduce(x, name):
+            return jaxops.segment_reduce(x, x > 2, 2, name, axis_name="shards")
+
+        mapped = lambda x, name: jax.vmap(lambda x: reduce(x, name), axis_name="shards")(x)[0]
+        x = np.float32([[1, 3], [9, 0]])
+        self.assert_arrays_equal(mapped(x, "argmax"), [0, 2])
+        gradient = jax.grad(lambda x: mapped(x, "logsumexp")[0])(x)
+        self.assert_arrays_equal(gradient[x < 2], np.float32(special.softmax([1, 0])), rtol=1e-6)
+
+    def test_differences_of_64_bit_integers_are_exact(self):
+        actual = jaxops.segment_reduce(np.int64([-(2**63), 7, 7]), np.zeros(3, int), 1, "logsumexp")
+        self.assert_arrays_equal(actual, [7 + np.log(2)], rtol=1e-15, dtype=np.float64)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import numpy as np
 from absl.testing import parameterized
 from harness import gpu_compiler, mosaic_simulation
 
+import jaxops
 from jaxops._core import dispatch
 from jaxops._core.operation import Target
 from pallas_kernels import histogram
@@ -39,6 +40,13 @@ for _name, _value in {
 ON_GPU = os.environ["JAX_PLATFORMS"].startswith("cuda")
 INTEGER_DTYPES = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOAT_DTYPES = [np.dtype(t) for t in (np.float16, jnp.bfloat16, np.float32, np.float64)]
+
+
+# Every public class and function, by its name under `jaxops`.
+PUBLIC_OBJECTS = {name: getattr(jaxops, name) for name in jaxops.__all__ if name != "tree"} | {
+    f"tree.{name}": getattr(jaxops.tree, name) for name in jaxops.tree.__all__
+}
+PUBLIC_FUNCTIONS = {name: x for name, x in PUBLIC_OBJECTS.items() if name.islower()}
 
 
 def parameterize_dtypes(dtypes):

@@ -520,5 +520,52 @@ class LeafArithmeticTest(_TotalsTestCase):
         )
 
 
+@support.parameterize_xla_and_mosaic
+class ShapedHistogramBackendTest(support.KernelRunTestCase):
+    def test_each_index_counts_its_own_elements(self):
+        x = self.rng.standard_normal((2, 300, 3), np.float32)
+        empty = StreamingHistogram.empty(4, -1, 1, shape=(2, 3))
+        histogram = empty.add(x, x != x[0, 0, 0], axis=1, **self.implementation_kwargs)
+        x[0, 0, 0] = np.nan
+        expected = np.apply_along_axis(
+            lambda row: np.histogram(row, 4, (-1, 1))[0], -1, x.swapaxes(1, 2)
+        )
+        self.assert_arrays_equal(histogram.to_numpy(), (expected, np.linspace(-1, 1, 5)))
+        self.assert_arrays_equal(histogram.above.to_numpy(), (x > 1).sum(1))
+
+
+class ShapedHistogramTest(support.TestCase):
+    uses_llvm_optimizer = False
+
+    def test_bins_are_stored_once(self):
+        single, shaped = (StreamingHistogram.logarithmic(shape=shape) for shape in ((), (8,)))
+        self.assertEqual((single.shape, shaped.shape), ((), (8,)))
+        self.assert_arrays_equal(shaped.encoded_edges, single.encoded_edges)
+
+    def test_quantiles_and_gradients_equal_those_of_each_index(self):
+        x, q = self.rng.standard_normal((3, 50), np.float32), jnp.array([[0.3, 0.55]])
+        shaped = StreamingHistogram.empty(8, -3, 3, shape=3).add(x, axis=1)
+        singles = [StreamingHistogram.empty(8, -3, 3).add(row) for row in x]
+        evaluate = lambda h: jax.jvp(h.quantile, (q,), (jnp.ones_like(q),))
+        expected = tuple(np.stack(y, -1) for y in zip(*map(evaluate, singles), strict=True))
+        self.assert_arrays_equal(evaluate(shaped), expected)
+
+    def test_psum_merge_and_reset_of_a_stack(self):
+        def add_and_sum(x):
+            return lax.psum(StreamingHistogram.empty(2, 0, 2, shape=2).add(x, axis=1), "replicas")
+
+        stack = jax.vmap(add_and_sum, axis_name="replicas")(np.float32([[[0], [1]]] * 3))
+        self.assertEqual(stack.shape, (2,))
+        self.assert_arrays_equal(stack.merge(stack).counts.to_numpy(), [[[6, 0], [0, 6]]] * 3)
+        self.assert_arrays_equal(stack.reset().counts.to_numpy(), np.zeros((3, 2, 2), int))
+
+    def test_different_bins_flag_every_index(self):
+        a, b = (StreamingHistogram.empty(2, 0, high, shape=3) for high in (1, 2))
+        for total in (jax.tree.map(jnp.add, a, b), jax.jit(StreamingHistogram.merge)(a, b)):
+            self.assertTrue(np.isnan(total.counts.to_array()).all())
+        stack = jax.vmap(lambda high: StreamingHistogram.empty(2, 0, high))(jnp.ones(3))
+        self.assertRaisesRegex(ValueError, "same bins", a.merge, stack)
+
+
 if __name__ == "__main__":
     absltest.main()

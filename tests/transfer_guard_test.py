@@ -52,6 +52,10 @@ OPS = {
         jaxops.isin(i, [2]),
         jaxops.index_of(i, 2, where=True),
     ),
+    "tree": lambda x, i: (
+        jaxops.tree.histogram([x, i], 2, 0, 3),
+        jaxops.tree.quantile([x, i], 0.5),
+    ),
     "one_hot": lambda x, i: jaxops.one_hot(i),
     "comparisons": lambda x, i: [
         jaxops.less_than(*pair) for pair in ((x, 1.0), (1.5, i), (x, 10**400), (x, x), (1, 2))

@@ -49,13 +49,30 @@ OPS = {
     "top_k": lambda x, i: jaxops.top_k(x, 2, where=i != 0),
     "kth_value": lambda x, i: jaxops.kth_value(x, jnp.clip(i[..., 0], 1, 2)),
     "top_p": lambda x, i: jaxops.top_p_threshold(x, 0.6),
-    "sort": lambda x, i: (jaxops.sort(x, descending=True), jaxops.sort(i), jaxops.argsort(x)),
+    "sort": lambda x, i: (
+        jaxops.sort(x * x + i.astype(x.dtype), descending=True),
+        jaxops.sort(i),
+        jaxops.argsort(x),
+    ),
     "argsort_bools": lambda x, i: jaxops.argsort(i > 2),
     "searchsorted": lambda x, i: (
         jaxops.searchsorted(EDGES, x),
         jaxops.searchsorted(jnp.sort(i.ravel()), i, "right"),
     ),
     "matching": lambda x, i: (jaxops.isin(i, [1, 4]), jaxops.index_of(i.ravel(), i + 1)),
+    "segment_logsumexp": lambda x, i: jaxops.segment_reduce(
+        x, i % 3, 4, "logsumexp", where=i != 1, fill_value=0
+    ),
+    "segment_argmax": lambda x, i: jaxops.segment_reduce(x, i, 4, "argmax"),
+    "tree_histogram": lambda x, i: jaxops.tree.histogram([x, -2 * x, x.astype(jnp.bfloat16)], 3)[
+        :2
+    ],
+    "tree_quantile": lambda x, i: jaxops.tree.quantile([x, -2 * x, i + 9], [0.3, 0.5]),
+    "shaped_streaming": lambda x, i: (
+        jaxops.StreamingHistogram.empty(4, -1, 1, shape=2)
+        .add(jnp.stack([x, -x]), axis=range(1, x.ndim + 1))
+        .quantile(0.5)
+    ),
     "one_hot": lambda x, i: jaxops.one_hot(abs(i), 6),
     "compare": lambda x, i: (jaxops.less_than(x, x.astype(np.float16)), jaxops.equal(i, 2.0)),
     "tally": lambda x, i: jaxops.Tally.zeros(i.shape).add(abs(i)),
@@ -224,6 +241,8 @@ class EveryOpTest(_TransformationTestCase):
         (jaxops.group_by, 3),
         (jaxops.quantile, 0.5),
         (jaxops.median,),
+        (jaxops.tree.histogram,),
+        (jaxops.tree.quantile, 0.5),
         (jaxops.sort,),
         (jaxops.argsort,),
         (jaxops.searchsorted, 1),

@@ -45,12 +45,16 @@ VALUE_OPS = {
     "kth_value": lambda x: jaxops.kth_value(x, 3, where=MASK),
     "top_p_threshold": lambda x: jaxops.top_p_threshold(x if x.dtype.kind == "f" else 1.0 * x, 0.7),
     "median": jaxops.median,
+    "tree.histogram": lambda x: jaxops.tree.histogram([x, x[::-1], IDS], 4),
+    "tree.quantile": lambda x: jaxops.tree.quantile([x, x[::-1], x[:2]], Q),
     "sort": jaxops.sort,
     "argsort": jaxops.argsort,
     "searchsorted": lambda x: jaxops.searchsorted(get_edges(x), x),
     "isin": lambda x: jaxops.isin(x, x[:2].tolist()),
     "index_of": lambda x: jaxops.index_of(x, x, where=MASK),
-    "segment_reduce": lambda x: [jaxops.segment_reduce(x, IDS, 3, r) for r in ("mean", "max")],
+    "segment_reduce": lambda x: [
+        jaxops.segment_reduce(x, IDS, 3, r) for r in ("mean", "max", "argmin")
+    ],
     "run_length_encode": lambda x: jaxops.run_length_encode(x, where=MASK),
     "run_length_decode": lambda x: jaxops.run_length_decode(x, IDS, size=14, fill_value=x[0]),
     "unique_consecutive": lambda x: jaxops.unique_consecutive(x, True, True, size=9),
@@ -102,7 +106,7 @@ class X64Test(support.TestCase):
                 np.testing.assert_equal(output.tolist(), wide.tolist())
 
     def test_every_op_has_a_case(self):
-        exported = {name: getattr(jaxops, name) for name in jaxops.__all__}
+        exported = support.PUBLIC_OBJECTS
         is_result_or_error = lambda x: isinstance(x, type) and issubclass(x, tuple | Exception)
         names = [name for name, x in exported.items() if not is_result_or_error(x)]
         self.assertCountEqual([*VALUE_OPS, *ID_OPS], names)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxops._core import compat
 from jaxops._core.operation import AxisSpec, LoweringContext, Operation, Target
@@ -17,12 +18,12 @@ def call_deferred[Outputs](
     spec: object,
     operands: object,
     rank: int = 0,
-    **traits: bool,
+    **traits: Any,
 ) -> Outputs:
     """Calls `function(spec, row)` for each row of the first `rank` axes of the pytree `operands`.
 
     `function` is defined at module level, and `spec` is hashable.
-    `traits` are the flags of `_Deferred`.
+    `traits` are the other fields of `_Deferred`.
     """
     return apply_operation(_Deferred(function, spec, **traits), operands, AxisSpec(rank))
 
@@ -41,11 +42,14 @@ class _Deferred(Operation[Any, Any]):
     is_elementwise: bool = False  # then it gets all rows at once
     runs_per_shard: bool = False
     is_piecewise_constant: bool = False
+    scalar_dtype: np.dtype | None = None  # of the only output, if known without a trace
 
     def __repr__(self) -> str:
         return f"{self.function.__qualname__}({self.spec})"
 
     def get_output_types(self, operands: Any) -> Any:
+        if self.scalar_dtype is not None:
+            return jax.ShapeDtypeStruct((), self.scalar_dtype)
         with compat.use_lowering_settings():
             return self._call(Target("other"), operands, is_abstract=True)
 

@@ -225,6 +225,13 @@ def validate_size(
     return value
 
 
+def validate_shape(op: str, shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, Sequence) else [shape]
+    shape = tuple(validate_size(op, "shape", size) for size in sizes)
+    check_output_size(op, "shape", shape)
+    return shape
+
+
 def validate_upper_range(op: str, value: object, dtype: np.dtype) -> int:
     """The declared range of ids, which is static, limited to what `dtype` holds."""
     value = validate_static_int(op, "upper_range", value)

@@ -99,6 +99,13 @@ def to_float64(x: Array, exponent: int = 0) -> Array:
     return get_namespace(x).where(is_subnormal, subnormal, normal)
 
 
+def promote(x: Array, dtype: np.dtype) -> Array:
+    """`x` as `dtype`, which is at least as wide if both are floats."""
+    if dtype == np.float64:
+        return to_float64(x)
+    return widen_float(x, dtype) if is_float(x.dtype) else x.astype(dtype)
+
+
 def from_float64(x: Array, dtype: DTypeLike, exponent: int = 0) -> Array:
     """`x / 2**exponent`, rounded to float32 or float64. Needs x64."""
     info = np.finfo(np.dtype(dtype))

@@ -25,7 +25,7 @@ class MosaicKernel(BaseMosaicKernel[HistogramProblem, Array]):
         return _get_limit_reason(problem, mosaic_plan.MAX_TAGGED_BIN_COUNT)
 
     def get_slowdown_reason(self, problem: HistogramProblem, gpu: GpuSpec) -> str | None:
-        if problem.has_features:
+        if problem.has_features and not mosaic_plan.has_feature_tiles(problem, gpu, self.config):
             return _FEATURES_REASON
         if problem.row_count * problem.bin_count <= self.config.max_free_bin_count:
             return None

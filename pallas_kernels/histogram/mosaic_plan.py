@@ -101,6 +101,15 @@ def needs_transpose(problem: HistogramProblem, gpu: GpuSpec, config: MosaicConfi
     return layout.segment_count > 1 and sector_size > _MAX_STRIDED_READ_COUNT * width
 
 
+def has_feature_tiles(problem: HistogramProblem, gpu: GpuSpec, config: MosaicConfig) -> bool:
+    """Returns whether a block holds the bins of enough features to read whole sectors in place."""
+    layout = get_axis_layout(problem)
+    if layout is None:
+        return False
+    min_size = min(_SECTOR_BYTES // _get_element_bytes(problem), layout.channel_count)
+    return _select_group_size(problem, layout, gpu, config) >= min_size
+
+
 def create_launch_plan(problem: HistogramProblem, gpu: GpuSpec, config: MosaicConfig) -> LaunchPlan:
     layout = get_axis_layout(problem)
     assert layout is not None

@@ -232,10 +232,10 @@ class CoverageTest(support.TestCase):
     runs_on_gpu = False
 
     def test_ops_call_every_public_function(self):
-        names = [name for name in jaxops.__all__ if name.islower()]
+        names = support.PUBLIC_FUNCTIONS
         with contextlib.ExitStack() as stack:
             spies = [
-                stack.enter_context(mock.patch.object(jaxops, name, wraps=getattr(jaxops, name)))
+                stack.enter_context(mock.patch(f"jaxops.{name}", wraps=names[name]))
                 for name in names
             ]
             for op in OPS.values():

@@ -12,13 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._algorithms.histogram import cpu, xla
+from jaxops._algorithms.histogram import blocks, cpu, xla
 from jaxops._core import compat
 from jaxops._core.operation import Target
 from jaxops._numerics import floats
 from jaxops._numerics.indexing import slice_block, unravel_index
+from jaxops._numerics.namespace import prevent_fusion
 from pallas_kernels.histogram.problem import HistogramProblem, TableView
 from pallas_kernels.sizes import select_index_dtype
+
+# Measured on two x86-64 cores.
+_NARROW_FEATURE_COUNTS, _BLOCK_SIZE = range(8, 48), 1 << 13
 
 
 def is_applicable(problem: HistogramProblem, target: Target) -> bool:
@@ -55,6 +59,39 @@ def compute_by_scatter(original: HistogramProblem, target: Target) -> Array:
     bin_indices = jnp.broadcast_to(bin_indices[..., 0], problem.shape[:-1])
     rows = xla.scatter_weights(problem, bin_indices, jnp.broadcast_to(weights, problem.shape))
     return _move_bins_last(original, rows)
+
+
+def has_narrow_rows(problem: HistogramProblem) -> bool:
+    """Whether it is one matrix, of a width for which LLVM would not vectorise the row loop."""
+    shape = problem.collapse_axes().shape
+    return len(shape) == 2 and shape[1] in _NARROW_FEATURE_COUNTS and not problem.tables
+
+
+def compute_in_blocks(original: HistogramProblem, epilogue: cpu.Epilogue) -> list[Array]:
+    """For the CPU: converts a block of rows that stays in cache, and scatters it."""
+    problem = original.collapse_axes()
+    (length, feature_count), columns = problem.shape, _get_columns(problem)
+    block_shape = min(length, _BLOCK_SIZE // feature_count), feature_count
+    numbers = lax.ScatterDimensionNumbers((1,), (0,), (0,))
+
+    def add_block(step: Array, accumulators: Array) -> Array:
+        origin = {0: step * block_shape[0]}
+        *tiles, weights = (slice_block(x, [origin[0]], block_shape[:1]) for x in columns)
+        # XLA vectorises the conversion of a vector, but not of every width of row.
+        indices, weights = _map_rows(
+            problem, [*tiles, jnp.broadcast_to(weights, block_shape).ravel()], []
+        )
+        is_new = blocks.mask_overlap(problem, origin, block_shape)
+        indices, weights = (
+            jnp.where(is_new, indices, -1),
+            prevent_fusion(weights).reshape(block_shape),
+        )
+        return xla.SCATTERS[problem.reduction](accumulators, indices, weights, numbers, mode="drop")
+
+    step_count = jnp.asarray(math.ceil(length / block_shape[0]), select_index_dtype(2 * length))
+    empty = jnp.full((problem.bin_count, feature_count), problem.identity)
+    rows = lax.fori_loop(0 * step_count, step_count, add_block, empty)
+    return [_move_bins_last(original, x) for x in epilogue(rows)]
 
 
 def compute_in_loop(

@@ -119,6 +119,11 @@ def run_histogram(
             KERNELS, problem, target, request, lambda x: epilogue(x.reshape(shape))
         ),
         Algorithm(
+            "xla/cpu-feature-blocks",
+            lambda: feature_rows.compute_in_blocks(problem, epilogue),
+            is_cpu and has_features and feature_rows.has_narrow_rows(problem),
+        ),
+        Algorithm(
             "xla/cpu-feature-rows",
             lambda: feature_rows.compute_in_loop(problem, epilogue, flushing_problem),
             is_cpu and has_features,

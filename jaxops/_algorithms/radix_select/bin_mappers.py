@@ -64,6 +64,7 @@ class DigitMapper(BinMapper):
     slot_count: int
     digit_bits: int
     propagates_nan: bool = True
+    dtype: np.dtype | None = None  # if set, the keys are those of the values converted to it
 
     @property
     def bin_count(self) -> int:  # type: ignore[override]
@@ -76,6 +77,7 @@ class DigitMapper(BinMapper):
         policy = sort_keys.RADIX_KEYS._replace(nan_order="sign" if self.propagates_nan else "last")
 
         def map_values(x: Array, _: bool) -> Array:
+            x = x if self.dtype is None else floats.promote(x, self.dtype)
             high_bits = sort_keys.to_key(x, policy) >> shift
             digit = high_bits.astype(np.int32) & (1 << self.digit_bits) - 1
             index = find_slot(high_bits >> self.digit_bits) + digit

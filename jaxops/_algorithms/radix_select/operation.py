@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jaxops._algorithms.radix_select.passes import select_by_radix
 from jaxops._algorithms.radix_select.problem import RankedElements, RankOperands, RankSpec
 from jaxops._algorithms.radix_select.sorting import select_by_sorting
-from jaxops._algorithms.radix_select.ties import average_over_ties
+from jaxops._algorithms.radix_select.ties import TiedArrays, average_over_ties
 from jaxops._core import dispatch
 from jaxops._core.dispatch import Algorithm
 from jaxops._core.operation import AxisName, AxisSpec, CollectiveOperation, LoweringContext, Target
@@ -105,6 +105,7 @@ def _compute_selection_jvp(
     (x, mask, *_), selected = primals[0], select_ranks(spec, axes, axis_name, *primals)
     tangent = RankedElements(*(zero_from_primal(y, symbolic_zeros=True) for y in selected))
     if floats.is_float(x.dtype) and not isinstance(tangents[0].x, SymbolicZero):
-        arrays = x, mask, selected.values, tangents[0].x
-        tangent = tangent._replace(values=average_over_ties(spec.request, axes, axis_name, *arrays))
+        parts = [TiedArrays(x, mask, tangents[0].x)]
+        means = average_over_ties(spec.request, (axes,), axis_name, parts, selected.values)
+        tangent = tangent._replace(values=means)
     return selected, tangent

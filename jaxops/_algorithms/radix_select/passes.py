@@ -5,6 +5,7 @@ Every rank has a slot of bins, so all ranks share each pass. Shards exchange onl
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -140,11 +141,37 @@ def select_by_radix(
 ) -> RankedElements:
     """The ranks' parameters must be equal along `axis_name`. `target` is set during lowering."""
     x, mask, parameters, masses = operands
-    row_count, row_length = math.prod(axes.get_batch_shape(operands)), axes.get_row_length(operands)
+    weight_mapper, masks = (
+        None if masses is None else IntegerMasses(),
+        () if mask is None else (mask,),
+    )
+
+    def count_digits(mapper: DigitMapper, table: Array) -> Array:
+        histogram = Histogram((mapper,), spec.count_dtype, spec.request, weight_mapper)
+        tables = (jnp.expand_dims(table, axes.reduction_axes),)
+        inputs = HistogramOperands((x[..., None],), tables, masks, masses)
+        return apply_operation(histogram, inputs, axes, axis_name=axis_name, target=target).sums
+
+    sizes = math.prod(axes.get_batch_shape(operands)), axes.get_row_length(operands)
+    parameters = parameters.squeeze(axes.reduction_axes)
+    return run_passes(spec, x.dtype, sizes, len(axes.batch_axes), parameters, count_digits, target)
+
+
+def run_passes(
+    spec: RankSpec,
+    dtype: np.dtype,
+    sizes: tuple[int, int],
+    batch_rank: int,
+    parameters: Array,
+    count_digits: Callable[[DigitMapper, Array], Array],
+    target: Target | None = None,
+) -> RankedElements:
+    """`count_digits(mapper, table)` counts values of `dtype`, in `sizes[0]` rows of `sizes[1]`."""
+    row_count, row_length = sizes
     if not is_static(row_length):
         row_length = _SYMBOLIC_ROW_LENGTH if row_count == 1 else _SYMBOLIC_BATCH_ROW_LENGTH
     plan = _select_plan(
-        sort_keys.get_key_bits(x.dtype),
+        sort_keys.get_key_bits(dtype),
         spec.rank_mapper.get_rank_count(parameters),
         row_count if is_static(row_count) else _SYMBOLIC_ROW_COUNT,
         row_length,
@@ -153,22 +180,16 @@ def select_by_radix(
         else _MAX_PASS_BIN_COUNT,
     )
     mapper = dataclasses.replace(plan.mapper, propagates_nan=spec.propagates_nan)
-    weight_mapper = None if masses is None else IntegerMasses()
-    histogram = Histogram((mapper,), spec.count_dtype, spec.request, weight_mapper)
-    masks, batch_rank = () if mask is None else (mask,), len(axes.batch_axes)
     comparison_count = row_count * plan.mapper.bin_count * plan.mapper.slot_count
     has_few_comparisons = is_static(comparison_count) and comparison_count <= _MAX_COMPARISON_COUNT
 
     def run_pass(state: _State, may_be_first: bool = True) -> _State:
-        table = jnp.expand_dims(state.table, axes.reduction_axes)
-        inputs = HistogramOperands((x[..., None],), (table,), masks, masses)
-        counts = apply_operation(histogram, inputs, axes, axis_name=axis_name, target=target).sums
         digit_spec = plan.mapper, spec.rank_mapper, has_few_comparisons, may_be_first
-        row_operands = counts, parameters.squeeze(axes.reduction_axes), state
+        row_operands = count_digits(mapper, state.table), parameters, state
         return call_deferred(_append_digit, digit_spec, row_operands, batch_rank, takes_target=True)
 
     # A loop compiles one pass only. Its state must start with the shape and sharding it ends with.
-    state = _create_state(plan, x.dtype, spec.count_dtype, batch_rank)
+    state = _create_state(plan, dtype, spec.count_dtype, batch_rank)
     zeros = map(ad.zeros_like_aval, jax.make_jaxpr(run_pass)(state).out_avals)
     state = _State(*map(jnp.bitwise_or, zeros, state))
     # On a GPU, the loop's counter and the copies of its state would be a third of the launches.
@@ -177,7 +198,7 @@ def select_by_radix(
             state = run_pass(state, index == 0)
     else:
         state = lax.fori_loop(0, plan.pass_count, lambda _, x: run_pass(x), state)
-    values = sort_keys.from_key(state.prefixes, x.dtype, sort_keys.RADIX_KEYS)
-    if floats.is_float(x.dtype):
+    values = sort_keys.from_key(state.prefixes, dtype, sort_keys.RADIX_KEYS)
+    if floats.is_float(dtype):
         values = invalid_values.fill_invalid(state.has_nan[..., None], values)
     return RankedElements(values, state.element_count)

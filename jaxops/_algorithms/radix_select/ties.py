@@ -1,5 +1,10 @@
 """The derivative of a selected element, which the elements equal to it share equally."""
 
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,31 +19,42 @@ from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats, sort_keys
 
 
+class TiedArrays(NamedTuple):
+    x: Array
+    mask: Array | None
+    tangent: Array
+
+
 @tracing.jit_implementation(0, 1, 2)
 def average_over_ties(
     request: ImplementationRequest,
-    axes: AxisSpec,
+    axes: tuple[AxisSpec, ...],
     axis_name: AxisName,
-    x: Array,
-    mask: Array | None,
+    parts: Sequence[TiedArrays],
     values: Array,
-    tangent: Array,
 ) -> Array:
-    """For each of `values`, the mean of `tangent` over the equal elements of its row; 0 for NaN."""
-    x, values = lax.stop_gradient((x, values))
-    dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+    """For each of `values`, the mean tangent of the equal elements of its row; 0 for NaN.
+
+    A row continues through all `parts`, each of which has its own `axes`.
+    """
+    values = lax.stop_gradient(values)
+    dtype = np.dtype(np.float64 if values.dtype == np.float64 else np.float32)
     histogram = Histogram((bin_mappers.TieMapper(values.shape[-1]),), dtype, request)
     table = bin_mappers.order_slots(sort_keys.to_key(values))
-    row_table = jnp.expand_dims(table, axes.reduction_axes)
-    masks = () if mask is None else (mask,)
 
-    def sum_over_ties(weights: Array) -> Array:
-        operands = HistogramOperands((x[..., None],), (row_table,), masks, weights)
-        sums = apply_operation(histogram, operands, axes).sums
+    def sum_part(axes: AxisSpec, part: TiedArrays, weights: Array) -> Array:
+        points, masks = lax.stop_gradient(part.x)[..., None], jax.tree.leaves(part.mask)
+        tables = (jnp.expand_dims(table, axes.reduction_axes),)
+        operands = HistogramOperands((points,), tables, tuple(masks), weights)
+        return apply_operation(histogram, operands, axes).sums
+
+    def sum_over_ties(weights: Sequence[Array]) -> Array:
+        sums = functools.reduce(jnp.add, map(sum_part, axes, parts, weights))
         return sums if axis_name is None else lax.psum(sums, axis_name)
 
     # Counted as float weights, which cannot overflow.
-    means = sum_over_ties(tangent) / jnp.maximum(sum_over_ties(jnp.ones((1,) * x.ndim, dtype)), 1)
+    counts = sum_over_ties([jnp.ones((1,) * part.x.ndim, dtype) for part in parts])
+    means = sum_over_ties([part.tangent for part in parts]) / jnp.maximum(counts, 1)
     per_value = HistogramOperands(
         (values[..., None],),
         (table[..., None, :],),
@@ -46,4 +62,4 @@ def average_over_ties(
         means[..., None, :],
     )
     gathered = apply_operation(GatherFromBins(histogram), per_value, AxisSpec(values.ndim))
-    return gathered.astype(x.dtype)
+    return gathered.astype(values.dtype)

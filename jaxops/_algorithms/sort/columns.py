@@ -70,7 +70,9 @@ def _sort_by_xla(keys: Array) -> tuple[Array, Array]:
 def _sort_matrix(sort_keys: _SortKeys, splits_words: bool, words: Array) -> SortedColumns:
     digits = words
     if splits_words and words.dtype == np.uint64:
-        digits = jnp.stack([words >> 32, words], 1).astype(np.uint32).reshape(-1, words.shape[1])
+        if words.shape[0] == 1:  # the low halves of sorted keys are not sorted, but need no pass
+            digits = jnp.where((words[:, :-1] <= words[:, 1:]).all(), 0, words)
+        digits = jnp.stack([digits >> 32, digits], 1).astype(np.uint32).reshape(-1, words.shape[1])
     if digits.shape[0] == 1:
         keys, order = sort_keys(digits[0])
         return SortedColumns(order, keys[None])

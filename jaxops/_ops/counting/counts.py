@@ -83,7 +83,7 @@ def compute_counts(
     dtype = tracing.get_default_int() if weights is None else get_sum_dtype(weights.dtype)
     if options.has_python_weight:
         dtype = tracing.get_default_float()
-    elif options.has_wide_sums and weights is not None:
+    elif options.has_wide_sums and weights is not None and not floats.is_float(dtype):
         dtype = np.dtype(np.int64)
 
     operation = Histogram(tuple(mappers), dtype, options.request)

@@ -10,13 +10,18 @@ from jax import Array, lax
 from jaxops._algorithms.sort.columns import sort_columns
 from jaxops._algorithms.sort.integers import sort_integers
 from jaxops._core import dispatch, sharding, tracing, validation
-from jaxops._core.deferred import call_deferred
 from jaxops._core.dispatch import Algorithm
 from jaxops._core.operation import AxisSpec, Target
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.indexing import take
 from jaxops._numerics.sizes import is_static
-from jaxops._ops.lookup.search import SearchOperands, SearchSpec, convert_keys, count_preceding_keys
+from jaxops._ops.lookup.search import (
+    SearchOperands,
+    SearchSpec,
+    convert_keys,
+    count_preceding_keys,
+    map_queries,
+)
 
 # Measured on two x86-64 cores.
 _MAX_UNROLLED_KEY_COUNT, _MAX_SCANNED_QUERY_COUNT = 32, 32
@@ -43,9 +48,7 @@ def match_queries(spec: MatchSpec, keys: Array, queries: Array, where: Array | N
         lax.broadcast_to_rank(sharding.replicate_axes(x).ravel(), queries.ndim + 1)
         for x in (keys, mask)
     )
-    operands = lax.stop_gradient(_Operands(keys, mask, queries))
-    traits = dict(takes_target=True, is_elementwise=True, runs_per_shard=True)
-    return call_deferred(_match_values, spec, operands, queries.ndim, **traits)
+    return map_queries(_match_values, spec, _Operands(keys, mask, queries), spec.dtype)
 
 
 def _match_values(spec: MatchSpec, operands: _Operands, target: Target) -> Array:

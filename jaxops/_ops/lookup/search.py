@@ -5,6 +5,7 @@ between two samples then completes the count.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -61,9 +62,18 @@ def search_keys(spec: SearchSpec, keys: Array, queries: Array, table: Array | No
     keys, table = jax.tree.map(
         lambda x: lax.broadcast_to_rank(x, queries.ndim + 1), (sharding.replicate_axes(keys), table)
     )
-    operands = lax.stop_gradient(SearchOperands(keys, queries, table))
-    traits = dict(takes_target=True, is_elementwise=True, runs_per_shard=True)
-    return call_deferred(count_preceding_keys, spec, operands, queries.ndim, **traits)
+    operands = SearchOperands(keys, queries, table)
+    return map_queries(count_preceding_keys, spec, operands, spec.index_dtype)
+
+
+def map_queries(
+    function: Callable[..., Array], spec: object, operands: Any, dtype: np.dtype
+) -> Array:
+    """Calls `function(spec, operands, target)` on each shard of `operands.queries`."""
+    traits = dict(takes_target=True, is_elementwise=True, runs_per_shard=True, scalar_dtype=dtype)
+    return call_deferred(
+        function, spec, lax.stop_gradient(operands), operands.queries.ndim, **traits
+    )
 
 
 def count_preceding_keys(spec: SearchSpec, operands: SearchOperands, target: Target) -> Array:

@@ -64,7 +64,7 @@ def quantile(
       Array(5, dtype=int32)
     """
     op, keywords = "quantile", (axis, keepdims, where, axis_name, implementation)
-    encoded_q = _validate_q_and_method(op, q, method)
+    encoded_q = validate_q_and_method(op, q, method)
     x = validation.validate_array(op, "x", x, validation.NUMBER_KINDS)
     kinds = ("bool", *validation.NUMBER_KINDS)
     weights = validation.validate_broadcastable(op, "weights", weights, kinds, x.shape)
@@ -131,7 +131,7 @@ def segment_quantile(
       [6.0, 2.0, nan]
     """
     op = "segment_quantile"
-    encoded_q = _validate_q_and_method(op, q, method)
+    encoded_q = validate_q_and_method(op, q, method)
     values = validation.validate_array(op, "values", values, validation.NUMBER_KINDS)
     ids = validation.validate_array(op, "ids", ids, validation.ID_KINDS)
     if values.shape != ids.shape:
@@ -149,7 +149,7 @@ def segment_quantile(
         return _run_quantile(op, arrays, encoded_q, method, *keywords, num_segments)
 
 
-def _validate_q_and_method(op: str, q: object, method: Method) -> Array:
+def validate_q_and_method(op: str, q: object, method: Method) -> Array:
     validation.validate_choice(f"{op}: `method`", method, get_args(Method))
     array = fractions.validate_q(op, q)
     if array.ndim > 1:

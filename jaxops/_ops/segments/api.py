@@ -27,7 +27,7 @@ def segment_reduce(
 ) -> Array:
     """Reduces the values that share an id. Ids outside `[0, num_segments)` are ignored.
 
-    Every reduction is differentiable in float `values`. Tied extrema share the gradient equally.
+    Float results are differentiable in `values`. Tied extrema share the gradient equally.
 
     Args:
       values: Bools, integers or floats, `[*ids.shape, *features]`.
@@ -40,6 +40,10 @@ def segment_reduce(
           and other values the default float dtype. "std" has gradient 0 where it is 0.
         "min", "max": in the dtype of `values`. NaN propagates, and -0.0 is below 0.0. An empty
           segment gets the largest value of the dtype for "min", and the smallest for "max".
+        "argmin", "argmax": the first flat index into `ids` of the extremum, or of a NaN; -1 for an
+          empty segment. -0.0 ties with 0.0. Indices count through the devices of `axis_name`.
+        "logsumexp": `log(sum(exp(values)))` without overflow, in the dtype of "mean"; -inf for an
+          empty segment.
       where: A boolean mask that broadcasts to `ids`.
       fill_value: The result of an empty segment, in place of those above. It broadcasts to the
         results, and may be traced.
@@ -69,7 +73,8 @@ def segment_reduce(
     validation.validate_choice(f"{op}: `reduction`", reduction, get_args(Reduction.__value__))
     where = validation.validate_broadcastable(op, "where", where, ("bool",), ids.shape)
     is_extremum = reduction in ("min", "max")
-    has_integer_sums = not is_extremum and validation.get_kind(values.dtype) == "integer"
+    has_sums = reduction in ("sum", "mean", "var", "std")
+    has_integer_sums = has_sums and validation.get_kind(values.dtype) == "integer"
     _, arguments = validate_count_arguments(
         op,
         ("ids", "num_segments"),
@@ -100,6 +105,8 @@ def segment_reduce(
 def _get_result_dtype(reduction: Reduction, dtype: np.dtype) -> np.dtype:
     if reduction in ("min", "max"):
         return dtype
+    if reduction in ("argmin", "argmax"):
+        return tracing.get_default_int()
     if reduction == "sum" or validation.get_kind(dtype) == "float":
         return get_sum_dtype(dtype)
     return tracing.get_float_for_integers(dtype)

@@ -55,11 +55,14 @@ class Segments:
     def sum_terms(self, mapper: WeightMapper, values: Array, parameters: object = None) -> Array:
         return self.reduce_values(values, np.float64, mapper, parameters).sums
 
-    def average_tangents(self, tangents: Array, counts: Array) -> Array:
+    def sum_differentiably(self, values: Array) -> Array:
         # The reduction across `axis_name` that preserves subnormals has no transpose.
         axis_name, shard_options = self.options.axis_name, self.options._replace(axis_name=None)
-        sums = dataclasses.replace(self, options=shard_options).sum_values(tangents).values
-        return (sums if axis_name is None else lax.psum(sums, axis_name)) / counts
+        sums = dataclasses.replace(self, options=shard_options).sum_values(values).values
+        return sums if axis_name is None else lax.psum(sums, axis_name)
+
+    def average_tangents(self, tangents: Array, counts: Array) -> Array:
+        return self.sum_differentiably(tangents) / counts
 
     def average_over_ties(self, tangents: Array, is_tied: Array) -> Array:
         tangents = jnp.where(is_tied, tangents, 0)

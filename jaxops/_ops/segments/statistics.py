@@ -12,10 +12,12 @@ from jax import Array, lax
 from jaxops._core import invalid_values, tracing
 from jaxops._numerics import floats, sort_keys
 from jaxops._ops.counting.counts import CountArguments, Counts, jit_counting
+from jaxops._ops.segments.extremum_indices import find_extremum_indices
+from jaxops._ops.segments.logsumexp import compute_logsumexp
 from jaxops._ops.segments.moments import MomentSpec, compute_moments
 from jaxops._ops.segments.reductions import Segments
 
-type Reduction = Literal["sum", "mean", "var", "std", "min", "max"]
+type Reduction = Literal["sum", "mean", "var", "std", "min", "max", "argmin", "argmax", "logsumexp"]
 
 
 class SegmentSpec(NamedTuple):
@@ -39,6 +41,10 @@ def reduce_segments(
         results, overflows, _ = segments.sum_values(values)
     elif spec.reduction in ("min", "max"):
         results = _find_extrema(spec.reduction == "max", segments, values)
+    elif spec.reduction in ("argmin", "argmax"):
+        results = find_extremum_indices(segments, values, spec.reduction == "argmax", spec.dtype)
+    elif spec.reduction == "logsumexp":
+        results = compute_logsumexp(segments, values, spec.dtype)
     else:
         counts = segments.count_elements()
         moment_spec = MomentSpec(spec.reduction, spec.dtype)

@@ -70,6 +70,10 @@ def _interpolate_row(spec: EstimateSpec, operands: QuantileOperands) -> Estimate
     )
 
 
+def _estimate_rows(spec: EstimateSpec, operands: QuantileOperands) -> Estimates:
+    return call_deferred(_interpolate_row, spec, operands, operands.is_logarithmic.ndim)
+
+
 def _decode_edges(spec: EstimateSpec, value_words: Array, bin_count: int) -> Array:
     values = DoubleDouble.from_words(value_words).high
     if spec.has_edges:
@@ -80,7 +84,7 @@ def _decode_edges(spec: EstimateSpec, value_words: Array, bin_count: int) -> Arr
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def interpolate_quantiles(spec: EstimateSpec, operands: QuantileOperands) -> tuple[Array, Array]:
     """The values, and where `q` is invalid."""
-    return call_deferred(_interpolate_row, spec, operands)[:2]
+    return _estimate_rows(spec, operands)[:2]
 
 
 @interpolate_quantiles.defjvp
@@ -89,7 +93,7 @@ def interpolate_quantiles(spec: EstimateSpec, operands: QuantileOperands) -> tup
 def _compute_quantile_jvp(
     spec: EstimateSpec, primals: tuple[QuantileOperands], tangents: tuple[QuantileOperands]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    slopes = call_deferred(_interpolate_row, spec, jax.lax.stop_gradient(primals[0])).slopes
+    slopes = _estimate_rows(spec, jax.lax.stop_gradient(primals[0])).slopes
     values, is_invalid = interpolate_quantiles(spec, *primals)
-    tangent = slopes * tangents[0].q[:, 0].astype(slopes.dtype)
+    tangent = slopes * tangents[0].q[..., 0].astype(slopes.dtype)
     return (values, is_invalid), (tangent, zero_from_primal(is_invalid))

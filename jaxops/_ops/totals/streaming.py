@@ -5,7 +5,7 @@ from typing import NamedTuple, Self, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxops._algorithms.binning import operation as binning
 from jaxops._algorithms.binning.bins import BinArrays, BinSpec, compute_bins
@@ -48,6 +48,15 @@ class HistogramLeaves(NamedTuple):
     def encoded_bins(self) -> Array:
         (encoding,) = (x for x in self[1:] if x is not None)
         return encoding
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the histograms that share their bins. The axes of a stack precede these."""
+        return self.words.shape[self.encoded_bins.ndim - 1 : -2]
+
+    def broadcast_flags(self, flags: Array) -> Array:
+        """Gives one flag per set of bins the rank of the totals."""
+        return lax.expand_dims(flags, range(flags.ndim, self.words.ndim - 1))
 
     @classmethod
     def from_encodings(cls, spec: BinSpec, words: Array, encoded_bins: Array) -> Self:
@@ -115,7 +124,7 @@ def decode_bins(encoded_bins: Array) -> DecodedBins:
 @tracing.jit_implementation(0, 1)
 def select_words(start: int, stop: int | None, leaves: HistogramLeaves) -> Array:
     """The totals from `start` to `stop`, or else at `start`. They are flagged with the bins."""
-    is_invalid = decode_bins(leaves.encoded_bins).is_invalid[..., np.newaxis]
+    is_invalid = leaves.broadcast_flags(decode_bins(leaves.encoded_bins).is_invalid)
     words = Totals.from_words(leaves.words).flag(is_invalid).to_words()
     return words[..., start, :] if stop is None else words[..., start:stop, :]
 
@@ -183,7 +192,7 @@ def merge_histograms(
     is_invalid = invalid_values.report_invalid(are_different, message)
     is_invalid |= decode_bins(b.encoded_bins).is_invalid
     totals = Totals.from_words(a.words).add(Totals.from_words(b.words))
-    words = totals.flag(is_invalid[..., np.newaxis]).to_words()
+    words = totals.flag(a.broadcast_flags(is_invalid)).to_words()
     return HistogramLeaves.from_encodings(a.spec, words, decode_bins(a.encoded_bins).digits)
 
 
@@ -194,16 +203,18 @@ def estimate_quantiles(
     """`q` is from `encode_q`."""
     op = "StreamingHistogram.quantile"
     dispatch.log_algorithm(op, "xla/search", f"interpolates in {leaves.spec.bin_count} bins")
-    bins, totals = decode_bins(leaves.encoded_bins), Totals.from_words(leaves.words[:-1])
-    operands = quantile.QuantileOperands(
-        totals,
+    bins, totals = decode_bins(leaves.encoded_bins), Totals.from_words(leaves.words[..., :-1, :])
+    shared = (
         bins.get_value_words(leaves.spec),
         bins.kind == BinsKind.LOGARITHMIC,
         sharding.replicate_axes(q).reshape(-1, q.shape[-1]),
     )
+    rank = len(leaves.shape)
+    operands = quantile.QuantileOperands(totals, *(lax.expand_dims(x, range(rank)) for x in shared))
     spec = quantile.EstimateSpec(leaves.spec.has_edges, q_epsilon, dtype)
     values, is_invalid_q = quantile.interpolate_quantiles(spec, operands)
     message = fractions.INVALID_Q_MESSAGE.format(op, "a traced value outside it")
     is_invalid = invalid_values.report_invalid(is_invalid_q, message)
-    is_invalid |= bins.is_invalid | totals.is_flagged.any()
-    return invalid_values.fill_invalid(is_invalid, values).reshape(q.shape[:-1])
+    is_invalid |= bins.is_invalid | totals.is_flagged.any(-1, keepdims=True)
+    values = jnp.moveaxis(invalid_values.fill_invalid(is_invalid, values), -1, 0)
+    return values.reshape(q.shape[:-1] + leaves.shape)

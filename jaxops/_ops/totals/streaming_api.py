@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NoReturn, cast
 
@@ -62,36 +63,53 @@ class StreamingHistogram(FlaxSerializable):
         bins: int | ArrayLike | Sequence[float],
         min: ArrayLike | None = None,
         max: ArrayLike | None = None,
+        *,
+        shape: int | Sequence[int] = (),
     ) -> "StreamingHistogram":
         """No data yet, in `bins` equal bins with `min < max`, or between the edges `bins`.
 
         `min` defaults to 0. The bins may be traced, but are stored as integers, which carry no
-        derivative: differentiating through them raises `TypeError`.
+        derivative: differentiating through them raises `TypeError`. `shape` gives one histogram per
+        index, and they all share one copy of the bins.
+
+        Examples:
+          >>> channels = jaxops.StreamingHistogram.empty(2, min=0, max=4, shape=2)
+          >>> channels.add(jnp.array([[1.0, 3.0], [1.5, 0.0]]), axis=0).counts.to_numpy().tolist()
+          [[2, 0], [1, 1]]
         """
+        create = functools.partial(
+            cls._create, validation.validate_shape("StreamingHistogram.empty", shape)
+        )
         spec, arrays = validate_bins("StreamingHistogram.empty", bins, min, max)
         arrays = jax.tree.map(lambda x: x if tracing.is_concrete(x) else _forbid_jvp(x), arrays)
         if arrays.edges is not None:
             kind = BinsKind.from_dtype(arrays.edges.dtype)
-            return cls._create(spec, kind, encode_values(arrays.edges))
+            return create(spec, kind, encode_values(arrays.edges))
         if arrays.min is None or arrays.max is None:
             raise RangeError(_RANGE_MESSAGE.format(f"{min} and {max}"))
         if spec.error_message is not None:
             message = _RANGE_MESSAGE.format("equal, reversed or non-finite traced bounds")
             words = streaming.stack_bounds(arrays.min, arrays.max)
-            return cls._create(spec._replace(error_message=message), BinsKind.FLOAT64, words)
+            return create(spec._replace(error_message=message), BinsKind.FLOAT64, words)
         if np.array_equal(arrays.min, arrays.max):
             raise RangeError(_RANGE_MESSAGE.format(f"{min} and {max}"))
-        return cls._create(spec, BinsKind.FLOAT64, cast(Array, np.stack([arrays.min, arrays.max])))
+        return create(spec, BinsKind.FLOAT64, cast(Array, np.stack([arrays.min, arrays.max])))
 
     @classmethod
     def logarithmic(
-        cls, relative_error: float = 0.01, min_magnitude: float = 1e-12, max_magnitude: float = 1e12
+        cls,
+        relative_error: float = 0.01,
+        min_magnitude: float = 1e-12,
+        max_magnitude: float = 1e12,
+        *,
+        shape: int | Sequence[int] = (),
     ) -> "StreamingHistogram":
         """No data yet, in geometric bins of both signs and one bin around zero.
 
         `quantile` is within `relative_error` for magnitudes from `min_magnitude` to
         `max_magnitude`, and is 0 for smaller ones. Larger ones count as `below` or `above`. The
-        reference is the element of rank `ceil(q * n)`, with that product computed exactly.
+        reference is the element of rank `ceil(q * n)`, with that product computed exactly. `shape`
+        is as for `empty`.
 
         Examples:
           >>> histogram = jaxops.StreamingHistogram.logarithmic().add(jnp.array([-1e-9, 0.0, 3e7]))
@@ -100,7 +118,10 @@ class StreamingHistogram(FlaxSerializable):
         """
         edges = compute_logarithmic_edges(relative_error, min_magnitude, max_magnitude)
         return cls._create(
-            BinSpec(edges.size - 1, True), BinsKind.LOGARITHMIC, encode_values(edges)
+            validation.validate_shape("StreamingHistogram.logarithmic", shape),
+            BinSpec(edges.size - 1, True),
+            BinsKind.LOGARITHMIC,
+            encode_values(edges),
         )
 
     def add(
@@ -109,14 +130,24 @@ class StreamingHistogram(FlaxSerializable):
         where: ArrayLike | None = None,
         axis_name: AxisName = None,
         *,
+        axis: validation.Axes = None,
         implementation: str | None = None,
         name: str | None = None,
     ) -> "StreamingHistogram":
-        """Adds the unmasked elements of `x`, binned as by `histogram`, whose keywords these are."""
+        """Adds the unmasked elements of `x`, binned as by `histogram`, whose keywords these are.
+
+        `axis` names the axes to count over, by default all. The others must equal `self.shape`.
+        """
         op = "StreamingHistogram.add"
         leaves = self._get_unstacked_leaves(op)
         x = validation.validate_array(op, "x", x, validation.NUMBER_KINDS)
-        sizes, keywords = (leaves.spec.bin_count,), (None, where, None, axis_name, implementation)
+        axes = validation.validate_axes(op, axis, x.ndim)
+        if (kept := tuple(n for a, n in enumerate(x.shape) if a not in axes)) != leaves.shape:
+            raise ValueError(
+                f"{op}: the axes of `x` outside `axis` must have the histogram's shape "
+                f"{leaves.shape}, got {kept}. Pass `axis`, and the same `shape` to `empty`."
+            )
+        sizes, keywords = (leaves.spec.bin_count,), (None, where, axes, axis_name, implementation)
         x, arguments = validate_count_arguments(op, ("x", "bins"), x, x.shape, sizes, *keywords)
         with tracing.name_scope(name), tracing.allow_parameter_transfers(x):
             return StreamingHistogram(
@@ -130,7 +161,7 @@ class StreamingHistogram(FlaxSerializable):
         op, message = "StreamingHistogram.merge", streaming.DIFFERENT_BINS_MESSAGE
         total_leaves.check_same_class(op, self, other)
         a, b = self._get_leaves(op), other._get_leaves(op)
-        if a.words.shape != b.words.shape or a.spec != b.spec:
+        if (a.words.shape, a.shape, a.spec) != (b.words.shape, b.shape, b.spec):
             raise ValueError(message.format(f"{_describe_bins(b)}, not {_describe_bins(a)}"))
         with tracing.name_scope(name):
             with tracing.eager_if_concrete(a.encoded_bins, b.encoded_bins):
@@ -145,11 +176,12 @@ class StreamingHistogram(FlaxSerializable):
         return StreamingHistogram(*HistogramLeaves.from_encodings(leaves.spec, words, bins.digits))
 
     def quantile(self, q: ArrayLike | Sequence[float], *, name: str | None = None) -> Array:
-        """The value below which a fraction `q` of the data lies, NaNs aside; shaped like `q`.
+        """The value below which a fraction `q` of the data lies, NaNs aside.
 
-        It is interpolated within its bin. It is -inf or inf if it falls in `below` or `above`, and
-        NaN if the histogram is empty or flagged. It is differentiable in `q`. It has the default
-        float dtype, or float64 if the bins are concrete and float32 cannot resolve them.
+        The result is `[*q.shape, *self.shape]`, interpolated within its bin. It is -inf or inf if
+        it falls in `below` or `above`, and NaN if the histogram is empty or flagged. It is
+        differentiable in `q`. It has the default float dtype, or float64 if the bins are concrete
+        and float32 cannot resolve them.
         """
         op = "StreamingHistogram.quantile"
         leaves = self._get_unstacked_leaves(op)
@@ -160,8 +192,13 @@ class StreamingHistogram(FlaxSerializable):
             return streaming.estimate_quantiles(q_epsilon, dtype, leaves, q)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The `shape` that it was made with."""
+        return self._get_leaves("StreamingHistogram.shape").shape
+
+    @property
     def counts(self) -> Tally:
-        """The number of values in each bin."""
+        """The number of values in each bin, `[*shape, bins]`."""
         return self._select_totals("counts", 1, -2)
 
     @property
@@ -213,7 +250,9 @@ class StreamingHistogram(FlaxSerializable):
             return cls(*streaming_state.read_leaves(state))
 
     @classmethod
-    def _create(cls, spec: BinSpec, kind: BinsKind, value_words: Array) -> "StreamingHistogram":
+    def _create(
+        cls, shape: tuple[int, ...], spec: BinSpec, kind: BinsKind, value_words: Array
+    ) -> "StreamingHistogram":
         if spec.error_message is None:
             with tracing.allow_parameter_transfers():
                 encoded_bins = jnp.asarray(
@@ -221,7 +260,7 @@ class StreamingHistogram(FlaxSerializable):
                 )
         else:
             encoded_bins = streaming.encode_unvalidated_bins(spec, kind, value_words)
-        words = Tally.zeros(spec.bin_count + OUTLIER_COUNT).words
+        words = Tally.zeros((*shape, spec.bin_count + OUTLIER_COUNT)).words
         return cls(*HistogramLeaves.from_encodings(spec, words, encoded_bins))
 
     def _get_leaves(self, op: str) -> HistogramLeaves:
@@ -231,7 +270,7 @@ class StreamingHistogram(FlaxSerializable):
 
     def _get_unstacked_leaves(self, op: str) -> HistogramLeaves:
         leaves = self._get_leaves(op)
-        if leaves.words.ndim != 2:
+        if leaves.encoded_bins.ndim != 1:
             raise ValueError(
                 f"{op}: `self` must be one histogram, got a stack of shape {self.counts.shape}. "
                 "Call it under `jax.vmap`."
@@ -268,7 +307,8 @@ def _select_quantile_dtype(leaves: HistogramLeaves) -> np.dtype:
 
 def _describe_bins(leaves: HistogramLeaves) -> str:
     shape = (*leaves.words.shape[:-2], leaves.spec.bin_count)
-    return f"shape {shape} by {'edges' if leaves.spec.has_edges else 'bounds'}"
+    sharing = "shared " * bool(leaves.shape)
+    return f"shape {shape} by {sharing}{'edges' if leaves.spec.has_edges else 'bounds'}"
 
 
 @contextlib.contextmanager

@@ -26,7 +26,8 @@ def check_leaves(op: str, leaves: HistogramLeaves) -> None:
     total_leaves.check_leaves(op, *leaves)
     words, has_edges = leaves.words, leaves.encoded_edges is not None
     _check_has_bin_axis(op, "words", words.shape[:-1], streaming.OUTLIER_COUNT + 1)
-    shape = (*words.shape[:-2], get_encoding_size(leaves.spec))
+    stack_shape = words.shape[:-2][: max(leaves.encoded_bins.ndim - 1, 0)]
+    shape = (*stack_shape, get_encoding_size(leaves.spec))
     key = "encoded_edges" if has_edges else "encoded_bounds"
     total_leaves.check_leaf_shape(op, key, leaves.encoded_bins, shape)
 

@@ -45,9 +45,7 @@ class Tally(FlaxSerializable):
     @classmethod
     def zeros(cls, shape: int | Sequence[int] = ()) -> "Tally":
         """Totals of 0."""
-        sizes = shape if isinstance(shape, Sequence) else [shape]
-        shape = tuple(validation.validate_size("Tally.zeros", "shape", size) for size in sizes)
-        validation.check_output_size("Tally.zeros", "shape", shape)
+        shape = validation.validate_shape("Tally.zeros", shape)
         with tracing.allow_parameter_transfers():
             return cls(jnp.zeros((*shape, WORD_COUNT), np.uint32))
 

@@ -1,0 +1,1 @@
+"""`tree.histogram` and `tree.quantile`."""
