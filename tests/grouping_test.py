@@ -74,7 +74,8 @@ class GroupByTest(support.KernelRunTestCase):
         self.assert_arrays_equal(self.group_by(np.array([0, 0]), 1, capacity=2**80).sizes, [2])
 
 
-class AlignGroupsTest(support.TestCase):
+@support.parameterize_xla_and_mosaic
+class AlignGroupsTest(support.KernelRunTestCase):
     @parameterized.parameters(
         ((50, 2), 7, 1), ((50, 2), 7, 16), ((5,), 40, 3), ((0,), 3, 4), ((), 2, 2), ((5,), 0, 2)
     )
@@ -93,20 +94,22 @@ class AlignGroupsTest(support.TestCase):
             block_groups + [-1] * (block_count - len(block_groups)),
         )
         self.assert_eager_and_jit_equal(
-            lambda groups: jaxops.align_groups(groups, block_size),
+            lambda groups: jaxops.align_groups(groups, block_size, **self.implementation_kwargs),
             jaxops.group_by(ids, group_count, capacity=17),
             expected=tuple(np.asarray(x, np.int32) for x in expected),
         )
 
     def test_worst_case_fills_the_static_length(self):
-        aligned = jaxops.align_groups(jaxops.group_by(np.array([0, 1, 2, 2, 2, 2, 2]), 3), 4)
+        aligned = jaxops.align_groups(
+            jaxops.group_by(np.array([0, 1, 2, 2, 2, 2, 2]), 3), 4, **self.implementation_kwargs
+        )
         self.assert_arrays_equal(aligned.block_groups, [0, 1, 2, 2])
 
     def test_invalid_groups_stay_invalid(self):
         @jax.jit
         def align(capacity):
             groups = jaxops.group_by(np.array([0, 1]), 2, capacity=capacity)
-            return groups.sizes[0], jaxops.align_groups(groups, 2)
+            return groups.sizes[0], jaxops.align_groups(groups, 2, **self.implementation_kwargs)
 
         fill_value, aligned = align(-1)
         self.assertEqual(set(np.concatenate(aligned).tolist()), {int(fill_value)})

@@ -36,7 +36,7 @@ class LayersTest(support.TestCase):
         ("pallas_kernels", ("jaxops", "importlib")),
         *(
             (f"pallas_kernels/{x}", ("jaxlib",))
-            for x in ("histogram", "compaction", "counting_sort")
+            for x in ("histogram", "compaction", "counting_sort", "row_program")
         ),
     )
     def test_a_layer_imports_none_above_it(self, directory, forbidden_prefixes):

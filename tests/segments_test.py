@@ -311,12 +311,15 @@ class ProgramTest(support.TestCase):
             self.assertLess(compiled.memory_analysis().temp_size_in_bytes, 4 << 20)
 
     @parameterized.parameters("sum", "max")
-    def test_an_h100_reduces_scalars_by_kernel_and_rows_by_one_index_each(self, reduction):
+    def test_an_h100_reduces_few_segments_by_kernel_and_many_by_one_index_per_row(self, reduction):
         support.skip_if(gpu_compiler.get_skip_reason())
         values, ids = np.empty((2**16, 64), np.float32), np.empty(2**16, np.int32)
-        program = gpu_compiler.compile(jit_reduction(reduction), values[:, 0], ids)
-        self.assertLen(program.kernels, 1)
-        rows = gpu_compiler.lower(jit_reduction(reduction), values, ids).as_text()
+        reduce = lambda count: jax.jit(lambda *x: jaxops.segment_reduce(*x, count, reduction))
+        for x in (values[:, 0], values):
+            program = gpu_compiler.compile(reduce(1024), x, ids)
+            self.assertLen(program.kernels, 1)
+            self.assertNotRegex(program.ptx, r"(atom|red)\S*\.global")
+        rows = gpu_compiler.lower(reduce(50_000), values, ids).as_text()
         self.assertLen(re.findall(r"update_window_dims = \[1\]", rows), 1)
 
 

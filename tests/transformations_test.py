@@ -135,7 +135,9 @@ class EveryOpTest(_TransformationTestCase):
             [_stack_trees([op(row, ids[i, 0]) for row in x[i]]) for i in range(2)]
         )
         self.assert_trees_close(batched(x, ids[:, 0].T), expected)
-        self.assertNotRegex(str(jax.make_jaxpr(batched)(x, ids[:, 0].T)), r"scan\[|while\[")
+        # The tree ops loop over leaves and passes, and batching must add no loop.
+        programs = jax.make_jaxpr(batched)(x, ids[:, 0].T), jax.make_jaxpr(op)(x[0, 0], ids[0, 0])
+        self.assertEqual(*(len(re.findall(r"scan\[|while\[", str(p))) for p in programs))
 
     @parameterize_ops
     def test_outputs_and_gradients_are_correct_through_scan_cond_and_remat(self, op):

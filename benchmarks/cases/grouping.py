@@ -57,7 +57,7 @@ def build_group_by_rows(rng, n, bins=64, row_length=4096):
 
 def build_align_groups(rng, n, bins=256, block_size=128):
     def align_ids(ids, **kwargs):
-        return jaxops.align_groups(jaxops.group_by(ids, bins, **kwargs), block_size)
+        return jaxops.align_groups(jaxops.group_by(ids, bins, **kwargs), block_size, **kwargs)
 
     return Workload((generate_ids(rng, n, bins),), align_ids, {})
 
@@ -109,6 +109,7 @@ TUNING_CASES = [
     ),
 ]
 SANITIZER_CASES = [
+    Case(build_align_groups, 9001, block_size=24),
     *(Case(build_group_by, n, bins=256) for n in (3001, 600_011)),
     Case(build_group_by_rows, 30_011, bins=8, row_length=131),
 ]

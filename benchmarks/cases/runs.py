@@ -55,7 +55,7 @@ def build_run_length_decode(rng, n, length=4):
     values, counts = _encode_with_numpy(_generate_runs(rng, n, length))
     return Workload(
         (values, counts.astype(np.int32)),
-        lambda values, counts: jaxops.run_length_decode(values, counts, size=n),
+        functools.partial(jaxops.run_length_decode, size=n),
         {
             "jnp": functools.partial(jnp.repeat, total_repeat_length=n),
             "numpy": np.repeat,
@@ -114,6 +114,7 @@ TUNING_CASES = [
     ),
 ]
 SANITIZER_CASES = [
+    Case(build_run_length_decode, 70_001),
     Case(build_unique_consecutive, 300_007),
     Case(build_run_length_encode, 30_011, row_length=131),
 ]

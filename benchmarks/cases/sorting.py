@@ -1,4 +1,4 @@
-"""`sort`, `argsort`, `searchsorted` and `isin`."""
+"""`sort`, `argsort`, `searchsorted`, `isin` and `index_of`."""
 
 import functools
 
@@ -55,6 +55,20 @@ def build_isin(rng, n, key_count=10**4, upper_range=None):
     return Workload((queries, rng.choice(queries, key_count)), isin, baselines)
 
 
+def build_index_of(rng, n, key_count=10**4):
+    def sort_and_search(xp):
+        def find_indices(keys, queries):
+            order = xp.argsort(keys, stable=True)
+            indices = order[xp.minimum(xp.searchsorted(keys[order], queries), key_count - 1)]
+            return xp.where(keys[indices] == queries, indices, -1)
+
+        return find_indices
+
+    keys = rng.integers(-(2**31), 2**31, key_count, np.int32)
+    baselines = {"jnp": sort_and_search(jnp), "numpy": sort_and_search(np)}
+    return Workload((keys, rng.choice(keys, n)), jaxops.index_of, baselines)
+
+
 HEADLINE_CASES = [
     *(Case(build, 10**6) for build in (build_sort, build_argsort)),
     Case(build_searchsorted, 10**6, key_count=1000),
@@ -78,6 +92,7 @@ CPU_CASES = [
     Case(build_searchsorted, 10**6, key_count=1000, data="skewed"),
     Case(build_isin, 10**6, upper_range=10**6),
     Case(build_isin, 10**6, key_count=8),
+    Case(build_index_of, 10**6),
 ]
 GPU_CASES = [
     *(Case(build, 2**24) for build in (build_sort, build_argsort)),

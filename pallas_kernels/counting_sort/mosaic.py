@@ -326,11 +326,12 @@ class _Ranker:
         """Returns the mask of the lanes that hold `key`."""
         if self._chunk.config.uses_match_instruction:
             return warp.match_any(key)
-        peers = convert_scalar(-1, np.int32)
+        different_lanes: ArrayLike = ZERO
         for bit in range(self._group_count.bit_length()):
-            is_set = key & 1 << bit != 0
-            peers &= warp.ballot(is_set) ^ lax.select(is_set, ZERO, np.int32(-1))
-        return peers
+            # All ones or all zeros. Without the barrier, LLVM extracts the bit twice.
+            bit_mask = lax.optimization_barrier(key << 31 - bit >> 31)
+            different_lanes = lax.bitwise_or(different_lanes, warp.ballot(bit_mask < 0) ^ bit_mask)
+        return lax.bitwise_not(different_lanes)
 
     def _rank_step(
         self, tile_start: Array, stop: Array, first: Array, next_dropped: Array

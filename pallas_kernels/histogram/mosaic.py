@@ -17,7 +17,7 @@ from pallas_kernels.histogram import mosaic_plan
 from pallas_kernels.histogram.config import MosaicConfig
 from pallas_kernels.histogram.mosaic_accumulators import Accumulators, PendingRun
 from pallas_kernels.histogram.mosaic_plan import LaunchPlan, Scratch
-from pallas_kernels.histogram.mosaic_region import Element, Region, divide_index
+from pallas_kernels.histogram.mosaic_region import Element, Region
 from pallas_kernels.histogram.problem import (
     HistogramProblem,
     TableView,
@@ -47,7 +47,12 @@ def compute_histogram(problem: HistogramProblem, gpu: GpuSpec, config: MosaicCon
         thread_count=plan.thread_count,
         gpu=gpu,
     )
-    return problem.reduce_partials(partials).reshape(problem.row_count, problem.bin_count)
+    if problem.is_weighted and problem.reduction == "sum" and len(partials) <= gpu.sm_count:
+        # Sums are rounded or divided next. XLA fuses that with additions, but not with a reduction.
+        sums = functools.reduce(lax.add, jnp.unstack(partials))
+    else:
+        sums = problem.reduce_partials(partials)
+    return sums.reshape(problem.row_count, problem.bin_count)
 
 
 def _run_block(
@@ -133,7 +138,7 @@ def _unravel_block_index(dtype: np.dtype, sizes: Sequence[int]) -> list[Array]:
     """Returns the block's index along each of `sizes`, of which the first varies fastest."""
     remainder, indices = thread.get_block_index(), []
     for size in sizes:
-        remainder, index = divide_index(remainder, size)
+        remainder, index = thread.divide_index(remainder, size)
         indices.append(index.astype(dtype))
     return indices
 
@@ -258,7 +263,9 @@ def _write_partial_result(
     def write_bin(index: Array) -> None:
         accumulator_index = index
         if plan.group_size > 1:
-            accumulator_index += divide_index(index, bin_count)[0] * (plan.row_stride - bin_count)
+            accumulator_index += thread.divide_index(index, bin_count)[0] * (
+                plan.row_stride - bin_count
+            )
         output_index = output_start + index.astype(output_start.dtype)
         memory.store(
             accumulators.output_gmem, output_index, accumulators.load_accumulator(accumulator_index)

@@ -11,20 +11,12 @@ from jax import Array, lax
 from pallas_kernels.histogram.mosaic_plan import LaunchPlan
 from pallas_kernels.histogram.problem import HistogramProblem, InputColumn
 from pallas_kernels.mosaic import memory
+from pallas_kernels.mosaic.thread import divide_index
 
 
 class Element(NamedTuple):
     values: list[Array]  # one per column
     group_row: Array  # the int32 index of its row in the region
-
-
-def divide_index(index: Array, divisor: int) -> tuple[Array, Array]:
-    """Returns `divmod(index, divisor)` for `index >= 0`. Unsigned division needs no sign fix-up."""
-    if divisor == 1:
-        return index, lax.full_like(index, 0)
-    unsigned = np.dtype(f"u{index.dtype.itemsize}")
-    quotient = lax.div(index.astype(unsigned), unsigned.type(divisor)).astype(index.dtype)
-    return quotient, index - quotient * divisor
 
 
 class Region:

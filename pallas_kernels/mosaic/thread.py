@@ -21,6 +21,15 @@ def get_block_index() -> Array:
     return call_intrinsic("nvvm.read.ptx.sreg.ctaid.x", np.int32)
 
 
+def divide_index(index: Array, divisor: int) -> tuple[Array, Array]:
+    """Returns `divmod(index, divisor)` for `index >= 0`. Unsigned division needs no sign fix-up."""
+    if divisor == 1:
+        return index, lax.full_like(index, 0)
+    unsigned = np.dtype(f"u{index.dtype.itemsize}")
+    quotient = lax.div(index.astype(unsigned), unsigned.type(divisor)).astype(index.dtype)
+    return quotient, index - quotient * divisor
+
+
 def count_bits(word: Array) -> Array:
     """Returns the population count of the 32-bit `word`, as int32."""
     return call_intrinsic("ctpop", np.int32, word)

@@ -39,8 +39,8 @@ OPS = transformations_test.OPS | {
     ],
 }
 OPS_WITHOUT_KERNEL = {
-    *("bin_index", "compare", "one_hot", "other_comparisons", "run_length_decode"),
-    *("segment_rows", "tally", "top_k", "traced_edges_in_xla"),
+    *("bin_index", "compare", "one_hot", "other_comparisons"),
+    *("tally", "top_k", "traced_edges_in_xla"),
     *("matching", "searchsorted", "sort"),
 }
 
@@ -146,6 +146,26 @@ def record_without_isolation(op_name):
         return mock_cuda.record_activity(jax.jit(OPS[op_name]), *create_inputs(LENGTH + 64))
 
 
+def record_launch_case(name):
+    return mock_cuda.record_activity(jax.jit(LAUNCH_CASES[name][1]), *LAUNCH_CASES[name][2]())
+
+
+def create_zeros(*types):
+    return lambda: [np.zeros(*array_type) for array_type in types]
+
+
+# name: (the most launches on an H100, the function, a function that creates its arguments)
+FLOATS, IDS = (2**22, "f4"), (2**22, "i4")
+LAUNCH_CASES = {
+    "median": (10, jaxops.median, create_zeros(FLOATS)),
+    "median_per_channel": (14, lambda x: jaxops.median(x, 0), create_zeros(((2**13, 512), "f4"))),
+    "traced_edges": (8, jaxops.histogram, create_zeros(FLOATS, (257, "f4"))),
+    "logarithmic": (6, jaxops.StreamingHistogram.add, lambda: (jaxops.StreamingHistogram.logarithmic(), np.zeros(*FLOATS))),
+    "segment_variance": (7, lambda *x: jaxops.segment_reduce(*x, 256, "var"), create_zeros(FLOATS, IDS)),
+    "decode": (10, lambda *x: jaxops.run_length_decode(*x, size=2**22), create_zeros((2**20, "i4"), (2**20, "i4"))),
+    "aligned_groups": (4, lambda x: jaxops.align_groups(jaxops.group_by(x, 256), 64), create_zeros((2**14, "i4"))),
+}  # fmt: skip
+
 # One op of each kernel family, and one whose kernel output has an initial value.
 SAMPLE_OPS = ("number_count", "run_length_encode", "group_by", "global_accumulators")
 
@@ -182,6 +202,15 @@ class SharedMemoryTest(MockGpuTestCase):
         self.capability = capability
         activity = self.call_on_gpu(record_grouping, group_count)
         self.assertEqual(activity.mosaic_kernels, ["count_ids", "rank_ids"])
+
+
+class LaunchCountTest(MockGpuTestCase):
+    @parameterized.named_parameters((name, name) for name in LAUNCH_CASES)
+    def test_launch_count_is_within_its_limit(self, name):
+        activity = self.call_on_gpu(record_launch_case, name)
+        self.assertNotEmpty(activity.mosaic_kernels)
+        self.assertLessEqual(len(activity.launches), LAUNCH_CASES[name][0], activity.launches)
+        self.assertEqual(activity.host_wait_count, 0)
 
 
 class H100Test(MockGpuTestCase):

@@ -20,6 +20,7 @@ from jaxops._algorithms.binning.operation import (
 from jaxops._algorithms.binning.table import LookupSpec
 from jaxops._core import invalid_values
 from jaxops._core.deferred import call_deferred
+from jaxops._core.dispatch import ImplementationRequest
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.sizes import is_static
 
@@ -34,14 +35,15 @@ class BinSpec(NamedTuple):
     lookup: LookupSpec | None = None  # the fast path, if not the arithmetic estimate
     has_fast_path: bool | None = None  # None if only the table knows
     exclusive_edges: ExclusiveEdges = "last"
+    request: ImplementationRequest | None = None  # as in `TableSpec`
 
-    def add_lookup(self, element_count: int) -> Self:
+    def add_lookup(self, element_count: int, request: ImplementationRequest | None = None) -> Self:
         """Plans a lookup table for traced edges, if `element_count` repays building it."""
         lookup = plan_lookup(self.bin_count)
         if not self.has_edges or self.has_fast_path is not None or lookup is None:
             return self
         is_large = is_static(element_count) and element_count >= 4 * lookup.entry_count
-        return self._replace(lookup=lookup) if is_large else self
+        return self._replace(lookup=lookup, request=request) if is_large else self
 
 
 class BinArrays(NamedTuple):
@@ -63,7 +65,13 @@ def create_table_spec(
     else:
         edge_dtype = np.dtype(np.float64)
     return TableSpec(
-        spec.bin_count, data_dtype, edge_dtype, width_dtype, spec.lookup, spec.exclusive_edges
+        spec.bin_count,
+        data_dtype,
+        edge_dtype,
+        width_dtype,
+        spec.lookup,
+        spec.exclusive_edges,
+        spec.request,
     )
 
 

@@ -9,6 +9,7 @@ from jax import Array
 from jaxops._algorithms.binning import edges as spacing
 from jaxops._algorithms.binning import lookup, min_max, thresholds
 from jaxops._algorithms.binning.table import LookupSpec
+from jaxops._core.dispatch import ImplementationRequest
 from jaxops._numerics import floats, sort_keys
 from jaxops._numerics.double_double import DoubleDouble
 from jaxops._numerics.namespace import get_namespace, prevent_fusion, select_tree
@@ -41,17 +42,18 @@ class TableSpec(NamedTuple):
     width_dtype: np.dtype | None  # None if the widths are not required
     lookup: LookupSpec | None = None  # only for explicit edges
     exclusive_edges: ExclusiveEdges = "last"
+    request: ImplementationRequest | None = None  # for the kernel that builds the lookup table
 
 
 def compute_table(spec: TableSpec, operands: BinOperands) -> Bins:
     """Needs x64, or runs in NumPy if `operands` are NumPy arrays."""
     if operands.edges is None:
         return _compute_equal_bins(spec, operands)
-    return compute_explicit_bins(spec, operands.edges)
+    # Duplicates of the caller's arithmetic may round unequally.
+    return compute_explicit_bins(spec, prevent_fusion(operands.edges))
 
 
 def compute_explicit_bins(spec: TableSpec, edges: Array, residuals: Array | None = None) -> Bins:
-    edges = prevent_fusion(edges)  # duplicates of the caller's arithmetic may round unequally
     xp, key = get_namespace(edges), sort_keys.to_key(edges)
     is_invalid = (key[1:] < key[:-1]).any() | (edges != edges).any()
     padding = (0, spacing.get_padded_edge_count(spec.bin_count) - edges.size)
@@ -63,7 +65,9 @@ def compute_explicit_bins(spec: TableSpec, edges: Array, residuals: Array | None
     if spec.lookup is None:
         table = thresholds.build_table(keys, spec.bin_count, first, last, spec.data_dtype)
     else:
-        table = lookup.build_lookup_table(keys, spec.bin_count, spec.data_dtype, spec.lookup)
+        table = lookup.build_lookup_table(
+            keys, spec.bin_count, spec.data_dtype, spec.lookup, spec.request
+        )
     return Bins(table, edges, is_invalid, _compute_widths(spec, edges))
 
 

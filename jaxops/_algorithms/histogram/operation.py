@@ -20,6 +20,7 @@ from jaxops._core.operation import AxisName, AxisSpec, LoweringContext, Operatio
 from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats
 from jaxops._numerics.indexing import take
+from jaxops._numerics.namespace import prevent_fusion
 
 
 class HistogramOutputs(NamedTuple):
@@ -68,11 +69,12 @@ class Histogram(Operation[HistogramOperands, HistogramOutputs]):
             totals = subnormal_sums.merge_subnormal_sums(*jnp.split(sums, 2, -1))
             return HistogramOutputs(totals.to_array())
         if floats.is_float(self.dtype):
-            problem = flushing = build(ConvertWeights(lambda w: floats.widen_float(w, np.float64)))
-            if target.flushes_subnormals:
-                problem = build(ConvertWeights(floats.to_float64))
+            plain = build(ConvertWeights(lambda w: floats.widen_float(w, np.float64)))
+            if not target.flushes_subnormals:
+                return HistogramOutputs(*run(plain, lambda x: [x.astype(self.dtype)]))
+            problem = build(ConvertWeights(floats.to_float64))
             return HistogramOutputs(
-                *run(problem, lambda x: [floats.from_float64(x, self.dtype)], flushing)
+                *run(problem, lambda x: [floats.from_float64(x, self.dtype)], plain)
             )
         if weights.dtype.itemsize < 8:
             problem = build(ConvertWeights(lambda w: w.astype(np.int64)))
@@ -137,6 +139,8 @@ class GatherFromBins(Operation[HistogramOperands, Array]):
         inputs = operands._replace(weights=None)
         problem = build_problem(self.histogram.mappers, context.axes, inputs)
         padded = jnp.pad(operands.weights, [(0, 0)] * context.axes.rank + [(0, 1)])
+        if context.target.is_single_cpu:  # XLA would compute an entry again for each element
+            padded = prevent_fusion(padded)
         return xla.map_bin_indices(problem, context.target, functools.partial(take, padded))
 
     def transpose(self, axes: AxisSpec, cotangent: Array, operands: HistogramOperands) -> Array:

@@ -24,9 +24,12 @@ def _convert_index(index: int) -> Array | np.int32:
     return np.int32(index) if is_static(index) else jnp.asarray(index).astype(np.int32)
 
 
-def order_slots(entries: Array) -> Array:
-    """`entries`, `[..., slot_count]`, in an order that `bind_slots` accepts."""
-    return lax.sort(entries, is_stable=False) if _is_searched(entries.shape[-1]) else entries
+def order_slots(table: Array, slot_count: int) -> Array:
+    """`table` with its first `slot_count` entries in an order that `bind_slots` accepts."""
+    if not _is_searched(slot_count):
+        return table
+    entries, others = lax.split(table, (slot_count, table.shape[-1] - slot_count), table.ndim - 1)
+    return jnp.concatenate([lax.sort(entries, is_stable=False), others], -1)
 
 
 def bind_slots(table: TableView, slot_count: int, stride: int) -> Callable[[Array], Array]:

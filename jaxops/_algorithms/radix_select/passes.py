@@ -6,7 +6,7 @@ Every rank has a slot of bins, so all ranks share each pass. Shards exchange onl
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array, lax
 from jax.interpreters import ad
 
-from jaxops._algorithms.histogram import xla
 from jaxops._algorithms.histogram.operation import Histogram
 from jaxops._algorithms.histogram.problem import HistogramOperands
 from jaxops._algorithms.radix_select import bin_mappers
@@ -26,12 +25,12 @@ from jaxops._algorithms.radix_select.problem import (
     RankOperands,
     RankSpec,
 )
+from jaxops._algorithms.row_programs import Executor, Piece, apply_program
 from jaxops._core import invalid_values
 from jaxops._core.deferred import call_deferred
 from jaxops._core.operation import AxisName, AxisSpec, Target
 from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats, sort_keys
-from jaxops._numerics.indexing import search_sorted, take
 from jaxops._numerics.sizes import is_static
 from pallas_kernels.histogram.config import TritonConfig
 
@@ -39,7 +38,6 @@ from pallas_kernels.histogram.config import TritonConfig
 _MAX_PASS_BIN_COUNT = 20_000
 _MAX_DIGIT_BITS = 14
 _MAX_UNROLLED_PASS_COUNT = 5
-_MAX_COMPARISON_COUNT = 1 << 25  # XLA may store one byte for each
 _BIN_COST = 4  # of zeroing, summing and searching one bin, in elements counted
 _PASS_COST = 20_000  # of one pass's fixed latency, in elements counted
 # Assumed for symbolic sizes. The rows of a batch may be short, and then must not have many bins.
@@ -103,33 +101,43 @@ def _create_state(plan: _Plan, dtype: np.dtype, count_dtype: np.dtype, rank: int
     )
 
 
-def _append_digit(
-    spec: tuple[DigitMapper, RankMapper, bool, bool],
-    operands: tuple[Array, Array, _State],
-    target: Target,
-) -> _State:
+def _append_digit(mapper: DigitMapper, executor: Executor, tables: Any) -> list[list[Piece]]:
     """Finds the bin that holds each rank, and appends its digit to the rank's prefix."""
-    counts, parameters, (table, prefixes, skipped_counts, element_count, _) = operands
-    mapper, rank_mapper, has_few_comparisons, may_be_first = spec
-    inclusive_sum = lax.cumsum(counts[:-1])
-    if may_be_first:  # only the first pass counts all elements
-        element_count = jnp.maximum(element_count, inclusive_sum[-1])
-    ranks = rank_mapper.compute_ranks(parameters, element_count)
+    counts, ranks, table, progress = tables
+    slot_count, digit_bits = mapper.slot_count, mapper.digit_bits
+    inclusive_sum = executor.scan_terms(mapper.bin_count, counts.take)
+    find_slot = bin_mappers.bind_slots(table, slot_count, 1 << digit_bits)
 
     def count_before(bin_index: Array) -> Array:
-        return take(inclusive_sum, bin_index) - take(counts, bin_index)
+        return inclusive_sum.take(bin_index) - counts.take(bin_index)
 
-    digit_bits = mapper.digit_bits
-    find_slot = bin_mappers.bind_slots(xla.view_table(table), mapper.slot_count, 1 << digit_bits)
-    flat_ranks = count_before(find_slot(prefixes)) + (ranks - skipped_counts)
-    # On a GPU a loop is many launches, and one comparison with every bin is one.
-    method = "compare_all" if has_few_comparisons and not target.uses_cpu_implementation else "scan"
-    bin_index = search_sorted(inclusive_sum[:-1], flat_ranks, method)
-    digits = (bin_index & (1 << digit_bits) - 1).astype(table.dtype)
-    prefixes = take(table, bin_index >> digit_bits) << digit_bits | digits
-    table = jnp.concatenate([bin_mappers.order_slots(prefixes), table[-1:] - digit_bits])
-    skipped_counts = ranks - (flat_ranks - count_before(bin_index))
-    return _State(table, prefixes, skipped_counts, element_count, counts[-1] > 0)
+    def get_flat_rank(slot: Array) -> Array:
+        if progress is None:
+            return ranks.take(slot)
+        prefixes, skipped_counts = progress
+        remainder = ranks.take(slot) - skipped_counts.take(slot)
+        return count_before(find_slot(prefixes.take(slot))) + remainder
+
+    def find_bin(slot: Array) -> Array:
+        rank = get_flat_rank(slot)
+        return executor.search(lambda i: inclusive_sum.take(i) <= rank, 0, mapper.bin_count - 2)
+
+    bins = executor.tabulate(slot_count, find_bin)
+
+    def extend_prefix(slot: Array) -> Array:
+        prefix = table.take(bins.take(slot) >> digit_bits)
+        return prefix << digit_bits | (bins.take(slot) & (1 << digit_bits) - 1).astype(prefix.dtype)
+
+    def count_skipped(slot: Array) -> Array:
+        return ranks.take(slot) - (get_flat_rank(slot) - count_before(bins.take(slot)))
+
+    new_prefixes = Piece((slot_count,), extend_prefix)
+    shift = Piece((1,), lambda _: table.read_entry(-1) - digit_bits)
+    return [[new_prefixes, shift], [new_prefixes], [Piece((slot_count,), count_skipped)]]
+
+
+def _compute_ranks(mapper: RankMapper, operands: tuple[Array, Array]) -> Array:
+    return mapper.compute_ranks(*operands)
 
 
 def select_by_radix(
@@ -154,7 +162,11 @@ def select_by_radix(
 
     sizes = math.prod(axes.get_batch_shape(operands)), axes.get_row_length(operands)
     parameters = parameters.squeeze(axes.reduction_axes)
-    return run_passes(spec, x.dtype, sizes, len(axes.batch_axes), parameters, count_digits, target)
+    is_counted = mask is not None or masses is not None or axis_name is not None
+    known_count = sizes[1] if is_static(sizes[1]) and not is_counted else None
+    return run_passes(
+        spec, x.dtype, sizes, len(axes.batch_axes), parameters, count_digits, target, known_count
+    )
 
 
 def run_passes(
@@ -165,6 +177,7 @@ def run_passes(
     parameters: Array,
     count_digits: Callable[[DigitMapper, Array], Array],
     target: Target | None = None,
+    known_count: int | None = None,
 ) -> RankedElements:
     """`count_digits(mapper, table)` counts values of `dtype`, in `sizes[0]` rows of `sizes[1]`."""
     row_count, row_length = sizes
@@ -180,25 +193,40 @@ def run_passes(
         else _MAX_PASS_BIN_COUNT,
     )
     mapper = dataclasses.replace(plan.mapper, propagates_nan=spec.propagates_nan)
-    comparison_count = row_count * plan.mapper.bin_count * plan.mapper.slot_count
-    has_few_comparisons = is_static(comparison_count) and comparison_count <= _MAX_COMPARISON_COUNT
+    request = spec.request._replace(is_keyword=False)  # the keyword names the histogram's kernel
 
-    def run_pass(state: _State, may_be_first: bool = True) -> _State:
-        digit_spec = plan.mapper, spec.rank_mapper, has_few_comparisons, may_be_first
-        row_operands = count_digits(mapper, state.table), parameters, state
-        return call_deferred(_append_digit, digit_spec, row_operands, batch_rank, takes_target=True)
+    def run_pass(state: _State, index: int | None = None) -> _State:
+        """In a loop, the pass's `index` is not known."""
+        counts, element_count = count_digits(mapper, state.table), state.element_count
+        if not index and known_count is None:  # only the first pass counts all elements
+            element_count = jnp.maximum(element_count, counts[..., :-1].sum(-1, counts.dtype))
+        ranks = call_deferred(
+            _compute_ranks, spec.rank_mapper, (parameters, element_count), batch_rank
+        )
+        # Each array of zeros would cost a launch.
+        progress = None if index == 0 else (state.prefixes, state.skipped_counts)
+        tables = counts, ranks, state.table, progress
+        table, prefixes, skipped_counts = apply_program(
+            _append_digit, plan.mapper, tables, request, target
+        )
+        table = bin_mappers.order_slots(table, plan.mapper.slot_count)
+        return _State(table, prefixes, skipped_counts, element_count, counts[..., -1] > 0)
 
-    # A loop compiles one pass only. Its state must start with the shape and sharding it ends with.
     state = _create_state(plan, dtype, spec.count_dtype, batch_rank)
-    zeros = map(ad.zeros_like_aval, jax.make_jaxpr(run_pass)(state).out_avals)
-    state = _State(*map(jnp.bitwise_or, zeros, state))
+    if known_count is not None:  # it includes NaNs, whose row has no other result
+        state = state._replace(element_count=jnp.full_like(state.element_count, known_count))
     # On a GPU, the loop's counter and the copies of its state would be a third of the launches.
     if target and target.platform == "cuda" and plan.pass_count <= _MAX_UNROLLED_PASS_COUNT:
         for index in range(plan.pass_count):
-            state = run_pass(state, index == 0)
+            state = run_pass(state, index)
     else:
+        # A loop compiles one pass only. Its state must start with its final shape and sharding.
+        zeros = map(ad.zeros_like_aval, jax.make_jaxpr(run_pass)(state).out_avals)
+        state = _State(*map(jnp.bitwise_or, zeros, state))
         state = lax.fori_loop(0, plan.pass_count, lambda _, x: run_pass(x), state)
     values = sort_keys.from_key(state.prefixes, dtype, sort_keys.RADIX_KEYS)
     if floats.is_float(dtype):
         values = invalid_values.fill_invalid(state.has_nan[..., None], values)
-    return RankedElements(values, state.element_count)
+    return RankedElements(
+        values, state.element_count | jnp.zeros_like(state.has_nan, spec.count_dtype)
+    )

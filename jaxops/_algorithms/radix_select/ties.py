@@ -40,7 +40,7 @@ def average_over_ties(
     values = lax.stop_gradient(values)
     dtype = np.dtype(np.float64 if values.dtype == np.float64 else np.float32)
     histogram = Histogram((bin_mappers.TieMapper(values.shape[-1]),), dtype, request)
-    table = bin_mappers.order_slots(sort_keys.to_key(values))
+    table = bin_mappers.order_slots(sort_keys.to_key(values), values.shape[-1])
 
     def sum_part(axes: AxisSpec, part: TiedArrays, weights: Array) -> Array:
         points, masks = lax.stop_gradient(part.x)[..., None], jax.tree.leaves(part.mask)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops._algorithms.sort.counting import CountingSortOutputs
 from jaxops._core import dispatch, tracing, validation
-from jaxops._ops.grouping.alignment import align_to_blocks, get_max_block_count
+from jaxops._ops.grouping.alignment import AlignmentSpec, align_to_blocks, get_max_block_count
 from jaxops._ops.grouping.groups import group_ids
 
 
@@ -88,13 +88,15 @@ def _validate_capacity(capacity: Any, num_groups: int) -> Array:
     return capacity
 
 
-def align_groups(groups: Groups, block_size: int, *, name: str | None = None) -> AlignedGroups:
+def align_groups(
+    groups: Groups, block_size: int, *, implementation: str | None = None, name: str | None = None
+) -> AlignedGroups:
     """Starts each group at a multiple of `block_size`, as grouped matmul kernels require.
 
     Args:
       groups: The result of `group_by`. Use `jax.vmap` for a batch of them.
       block_size: The number of elements in a block. Static.
-      name: A `jax.named_scope` for profiles and HLO.
+      implementation, name: As for `group_by`.
 
     Returns:
       `AlignedGroups(order, inverse, offsets, block_groups)`. The length of `order` is the largest
@@ -128,5 +130,6 @@ def align_groups(groups: Groups, block_size: int, *, name: str | None = None) ->
         op, "block_size", (length,), np.iinfo(tracing.get_default_int()).max - block_size
     )
     error_message = validation.validate_non_negative(op, "groups.sizes", sizes)
+    spec = AlignmentSpec(block_size, error_message, dispatch.create_request(op, implementation))
     with tracing.name_scope(name):
-        return AlignedGroups(*align_to_blocks(block_size, error_message, fields))
+        return AlignedGroups(*align_to_blocks(spec, fields))

@@ -13,18 +13,21 @@ from jax import Array
 from jaxops._algorithms.binning.bins import BinArrays, Bins, BinSpec, compute_bins
 from jaxops._algorithms.binning.min_max import Column, compute_min_max
 from jaxops._core import sharding
+from jaxops._core.dispatch import ImplementationRequest
 
 # With more columns, compile time matters more: they share their passes and their programs.
 _MAX_SEPARATE_COLUMNS = 4
 _MAX_SEARCHED_BIN_COUNT = 4  # a search of so few bins is as fast as the estimate
 
 
-def plan_columns(specs: Sequence[BinSpec], element_count: int) -> list[BinSpec]:
+def plan_columns(
+    specs: Sequence[BinSpec], element_count: int, request: ImplementationRequest
+) -> list[BinSpec]:
     """Selects the way in which each column's values are mapped to bins."""
     has_few_bins = max(spec.bin_count for spec in specs) <= _MAX_SEARCHED_BIN_COUNT
     if len(specs) > _MAX_SEPARATE_COLUMNS and has_few_bins:
         return [spec._replace(has_fast_path=False) for spec in specs]
-    return [spec.add_lookup(element_count) for spec in specs]
+    return [spec.add_lookup(element_count, request) for spec in specs]
 
 
 def compute_column_bins(

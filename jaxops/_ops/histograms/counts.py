@@ -29,7 +29,7 @@ def count_values(
 ) -> Counts:
     points = x if spec.is_multidimensional else x[..., np.newaxis]
     data = Column(points, arguments.where, arguments.options.axis_name)
-    specs = plan_columns(spec.columns, math.prod(points.shape[:-1]))
+    specs = plan_columns(spec.columns, math.prod(points.shape[:-1]), arguments.options.request)
     columns = compute_column_bins(specs, bin_arrays, data, spec.density_dtype)
     mappers = [ThresholdMapper(bin_spec) for bin_spec in specs]
     counts, overflows, _ = compute_counts(mappers, [points], [c.table for c in columns], arguments)

@@ -126,6 +126,7 @@ def run_length_decode(
     *,
     size: int | None = None,
     fill_value: ArrayLike = 0,
+    implementation: str | None = None,
     name: str | None = None,
 ) -> Array:
     """Repeats each value along the last axis, which inverts `run_length_encode`.
@@ -137,7 +138,7 @@ def run_length_decode(
       size: The length of each output row; static, and needed for traced `counts`. Longer rows are
         cut off. The default is the largest sum of a row of `counts`.
       fill_value: The value that pads shorter rows.
-      name: A `jax.named_scope` for profiles and HLO.
+      implementation, name: As for `run_length_encode`.
 
     Returns:
       The decoded rows, `[..., size]`. They are differentiable in `values`.
@@ -168,4 +169,11 @@ def run_length_decode(
         size = int(row_sums.max(initial=0))
     size = validation.validate_output_length(op, size, shape[:-1])
     with tracing.name_scope(name), tracing.allow_parameter_transfers(values):
-        return decode_rows(size, error_message, values, counts, fill_value)
+        return decode_rows(
+            dispatch.create_request(op, implementation),
+            size,
+            error_message,
+            values,
+            counts,
+            fill_value,
+        )

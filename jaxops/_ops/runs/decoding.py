@@ -1,5 +1,9 @@
 """The inverse of compaction: expands run lengths into the run that covers each position."""
 
+import dataclasses
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,14 +11,18 @@ from jax import Array
 
 from jaxops._algorithms.compaction import xla
 from jaxops._core import dispatch, invalid_values, sharding, tracing
-from jaxops._core.deferred import call_deferred
+from jaxops._core.dispatch import Algorithm
+from jaxops._core.operation import AxisSpec, LoweringContext, Operation
+from jaxops._core.primitive import apply_operation
 from jaxops._numerics.bitset import Bitset
 from jaxops._numerics.indexing import gather_values, take
+from jaxops._ops.runs.decoding_programs import select_decoding_kernel
+
+_MAX_KERNEL_SIZE = 2**30  # its int32 indices also cover the padding of tiles
 
 
-def _expand_row(spec: tuple[int, np.dtype], counts: Array) -> Array:
+def _expand_row(size: int, dtype: np.dtype, counts: Array) -> Array:
     """The run index of each position, or -1 past the last run."""
-    size, dtype = spec
     if 0 in (size, counts.size):
         return jnp.full(size, -1, dtype)
     # Clamped and in 64 bits, the sum cannot overflow.
@@ -33,9 +41,35 @@ def _expand_row(spec: tuple[int, np.dtype], counts: Array) -> Array:
     return jnp.where(is_covered, take(present_runs, ranks), -1)
 
 
-@tracing.jit_implementation(0, 1)
+@dataclasses.dataclass(frozen=True)
+class _ExpandRuns(Operation[Array, Array]):
+    size: int
+    index_dtype: np.dtype
+    request: dispatch.ImplementationRequest
+
+    def get_output_types(self, operands: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.size,), self.index_dtype)
+
+    def compute_outputs(self, context: LoweringContext, operands: Array) -> Array:
+        shape, target = (*context.batch_shape, self.size), context.target
+        expand = functools.partial(_expand_row, self.size, self.index_dtype)
+        algorithms = [Algorithm("xla/bitset", lambda: context.axes.map_rows(expand, operands))]
+        if target.has_static_shapes and operands.size and 0 < math.prod(shape) < _MAX_KERNEL_SIZE:
+            rows = context.flatten_rows(operands)
+            algorithms.insert(0, select_decoding_kernel(rows, self.size, target, self.request))
+        description = f"expands {operands.shape[-1]} runs"
+        indices = dispatch.run_first_applicable(self.request.op, description, *algorithms)
+        return indices.reshape(shape).astype(self.index_dtype)
+
+
+@tracing.jit_implementation(0, 1, 2)
 def decode_rows(
-    size: int, error_message: str | None, values: Array, counts: Array, fill_value: Array
+    request: dispatch.ImplementationRequest,
+    size: int,
+    error_message: str | None,
+    values: Array,
+    counts: Array,
+    fill_value: Array,
 ) -> Array:
     """`error_message` is set if `counts` is traced, and so not validated."""
     values = sharding.replicate_axes(values, [values.ndim - 1])
@@ -43,9 +77,8 @@ def decode_rows(
     if values.shape != jnp.broadcast_shapes(values.shape, counts.shape):
         values, _ = jnp.broadcast_arrays(values, counts)
     counts = sharding.broadcast_like(counts, jax.typeof(values).update(dtype=counts.dtype))
-    dispatch.log_algorithm("run_length_decode", "xla/bitset", f"expands {counts.shape[-1]} runs")
-    spec = size, tracing.get_default_int()
-    run_indices = call_deferred(_expand_row, spec, counts, counts.ndim - 1, runs_per_shard=True)
+    operation = _ExpandRuns(size, tracing.get_default_int(), request)
+    run_indices = apply_operation(operation, counts, AxisSpec(counts.ndim - 1))
     decoded = gather_values(values, run_indices, fill_value.astype(values.dtype))
     is_invalid = (counts < 0).any(-1, keepdims=True)
     return invalid_values.report_and_fill(is_invalid, error_message, decoded)

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._numerics import sort_keys
-from jaxops._numerics.namespace import prevent_fusion
 from jaxops._ops.segments.reductions import Segments
 
 
@@ -16,8 +15,7 @@ def find_extremum_indices(
 ) -> Array:
     """As in NumPy, a NaN is the extremum and -0.0 ties with 0.0. An empty segment gets -1."""
     policy = sort_keys.KeyPolicy(nan_order="last" if is_maximum else "first")
-    # Fused with the gather on the CPU, the selects that compute a key would be branches.
-    keys = prevent_fusion(sort_keys.to_key(lax.stop_gradient(values), policy))
+    keys = sort_keys.to_key(lax.stop_gradient(values), policy)
     is_tied = keys == segments.gather_results(segments.find_extrema(keys, is_maximum))
     count, no_index = math.prod(segments.ids.shape), dtype.type(np.iinfo(dtype).max)
     indices = jnp.arange(count, dtype=dtype).reshape(segments.ids.shape)

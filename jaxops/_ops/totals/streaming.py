@@ -67,7 +67,9 @@ def _compute_stored_bins(
     spec: BinSpec, data_dtype: np.dtype, edge_dtype: np.dtype, value_words: Array
 ) -> Bins:
     """Leading axes of `value_words` are those of a stack of histograms."""
-    table_spec = TableSpec(spec.bin_count, data_dtype, edge_dtype, None, spec.lookup)
+    table_spec = TableSpec(
+        spec.bin_count, data_dtype, edge_dtype, None, spec.lookup, request=spec.request
+    )
     compute = _compute_from_edge_words if spec.has_edges else _compute_from_bound_words
     return call_deferred(compute, table_spec, value_words, value_words.ndim - 2)
 
@@ -141,7 +143,7 @@ def compute_edges(leaves: HistogramLeaves) -> Array:
 def add_values(
     options: CountOptions, leaves: HistogramLeaves, x: Array, where: Array | None
 ) -> HistogramLeaves:
-    spec, data = leaves.spec.add_lookup(x.size), x[..., np.newaxis]
+    spec, data = leaves.spec.add_lookup(x.size, options.request), x[..., np.newaxis]
     digits, table = _compute_table(spec, x.dtype, leaves.encoded_bins)
     mapper = ThresholdMapper(spec, counts_outliers=True)
     counts = compute_counts([mapper], [data], [table], CountArguments(options, None, where)).values

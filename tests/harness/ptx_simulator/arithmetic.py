@@ -14,7 +14,13 @@ def _divide(a, b):
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _fuse_multiply_add(a, b, c):
+    """Exact where the product fits 64 bits: in float32, or with a power of two."""
+    return (a.astype(np.longdouble) * b + c).astype(a.dtype)
+
+
 ELEMENTWISE = {
+    "fma": _fuse_multiply_add,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -46,7 +52,7 @@ def check_modifiers(modifiers, *known):
 def _execute_elementwise(opcode, registers, modifiers, result, *operands):
     *options, type_name = modifiers
     if options:
-        check_modifiers(options, "rn", "NaN")
+        check_modifiers(options, "rn", "NaN", "full")  # a GPU may round `div.full` differently
     function = (_NAN_PROPAGATING if "NaN" in options else ELEMENTWISE)[opcode]
     if type_name.endswith("x2"):  # two values packed in a register
         element_dtype = get_dtype(type_name[:-2])
