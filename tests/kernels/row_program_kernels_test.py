@@ -53,7 +53,7 @@ class RowProgramTest(support.TestCase):
 
     @parameterized.parameters(("f4", "f4", False), ("f8", "f8", True), ("i4", "f8", False))
     def test_lookup_table_equals_that_of_numpy(self, data_dtype, edge_dtype, is_logarithmic):
-        edges = np.geomspace(1e-9, 1e9, 41) if is_logarithmic else np.linspace(4e4, 4.7e4, 41) ** 2
+        edges = np.geomspace(1e-9, 1e9, 41) if is_logarithmic else np.linspace(4e4, 4.66e4, 41) ** 2
         spec = TableSpec(40, np.dtype(data_dtype), np.dtype(edge_dtype), None, plan_lookup(40))
         operands = BinOperands(edges.astype(edge_dtype))
         expected = compute_table(spec, operands).table
