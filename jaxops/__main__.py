@@ -42,6 +42,11 @@ def _find_mismatches(implementation: str) -> Iterator[str]:
             jaxops.run_length_encode(ids, size=starts.size, implementation=implementation).counts,
             np.diff(starts, append=length),
         )
+        counts = np.diff(starts, append=length)
+        cases["run_length_decode"] = (
+            jaxops.run_length_decode(ids[starts], counts, implementation=implementation),
+            ids,
+        )
         cases["group_by"] = (
             jaxops.group_by(ids, bins, implementation=implementation).order,
             np.argsort(np.where(valid, ids, bins), kind="stable"),

@@ -30,7 +30,7 @@ OPS = {
     "segment_quantile": lambda x, i: jaxops.segment_quantile(x, i, 2, 0.3, method="lower"),
     "top_k": lambda x, i: jaxops.top_k(x, 9, largest=False),
     "sort": lambda x, i: (jaxops.sort(x), jaxops.argsort(x, 0)),
-    "lookup": lambda x, i: (jaxops.searchsorted(EDGES, x), jaxops.index_of(x[0], x)),
+    "lookup": lambda x, i: (jaxops.searchsorted(EDGES, x), jaxops.isin(-x, x)),
     "tree": lambda x, i: (
         jaxops.tree.histogram([x, -x], EDGES),
         jaxops.tree.quantile([i, x[:2]], 0.2),

@@ -340,8 +340,8 @@ class ProgramTest(support.TestCase):
         compute = lambda x: jaxops.quantile(x, np.linspace(0.1, 0.9, q_count))
         program = gpu_compiler.compile(compute, jax.ShapeDtypeStruct((2**26,), dtype))
         self.assertNotRegex(program.hlo, SORT_PATTERN)
-        self.assertLen(program.kernels, pass_count)
-        self.assertLessEqual(program.launch_count, 10 * pass_count + 2)
+        self.assertEqual([x.name for x in program.kernels].count("histogram"), pass_count)
+        self.assertLessEqual(program.launch_count, 3 * pass_count + 2)
         self.assertEqual(gpu_compiler.assemble(program.kernels[0].ptx).spill_bytes, 0)
 
 

@@ -27,6 +27,7 @@ class KernelSmokeTest(support.TestCase):
         self.assert_arrays_equal(
             tuple(jaxops.group_by(IDS, 8, **kwargs)), oracles.group_ids(IDS, 8)
         )
+        self.assert_arrays_equal(jaxops.run_length_decode(IDS, 2, **kwargs), IDS.repeat(2))
 
 
 class CoreSmokeTest(support.TestCase):

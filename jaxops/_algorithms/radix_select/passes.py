@@ -210,7 +210,10 @@ def run_passes(
             _append_digit, plan.mapper, tables, request, target
         )
         table = bin_mappers.order_slots(table, plan.mapper.slot_count)
-        return _State(table, prefixes, skipped_counts, element_count, counts[..., -1] > 0)
+        zeros = jnp.zeros_like(skipped_counts[..., 0])  # of the whole batch's shape and sharding
+        return _State(
+            table, prefixes, skipped_counts, element_count + zeros, counts[..., -1] > zeros
+        )
 
     state = _create_state(plan, dtype, spec.count_dtype, batch_rank)
     if known_count is not None:  # it includes NaNs, whose row has no other result
@@ -227,6 +230,4 @@ def run_passes(
     values = sort_keys.from_key(state.prefixes, dtype, sort_keys.RADIX_KEYS)
     if floats.is_float(dtype):
         values = invalid_values.fill_invalid(state.has_nan[..., None], values)
-    return RankedElements(
-        values, state.element_count | jnp.zeros_like(state.has_nan, spec.count_dtype)
-    )
+    return RankedElements(values, state.element_count)
