@@ -22,7 +22,7 @@ def _find_mismatches(implementation: str) -> Iterator[str]:
     weights = rng.integers(-9, 9, length, np.int32)
     values = rng.standard_normal(length, np.float32)
     valid = (ids >= 0) & (ids < bins)
-    cases = {
+    cases: dict[str, tuple[jax.Array, np.ndarray]] = {
         "number_count": (
             jaxops.number_count(ids, bins, implementation=implementation),
             np.bincount(ids[valid], minlength=bins),
@@ -38,11 +38,11 @@ def _find_mismatches(implementation: str) -> Iterator[str]:
     }
     if implementation in ("xla", "mosaic"):  # Triton has only the histogram kernel
         starts = np.flatnonzero(np.diff(ids, prepend=ids[0] - 1))
+        counts = np.diff(starts, append=length)
         cases["run_length_encode"] = (
             jaxops.run_length_encode(ids, size=starts.size, implementation=implementation).counts,
-            np.diff(starts, append=length),
+            counts,
         )
-        counts = np.diff(starts, append=length)
         cases["run_length_decode"] = (
             jaxops.run_length_decode(ids[starts], counts, implementation=implementation),
             ids,

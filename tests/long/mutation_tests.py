@@ -17,6 +17,9 @@ TEST_FILES = [
     f"tests/{name}_test.py"
     for name in ("counting", "histogram", "bin_tables", "runs", "grouping", "quantile")
 ] + [f"tests/{name}_test.py" for name in ("unique", "nonzero", "segments", "top_k")]
+TEST_FILES += [
+    f"tests/{name}_test.py" for name in ("sorting", "lookup", "kernels/row_program_kernels")
+]
 
 # (the file, the original text, its replacement, the tests that must fail)
 MUTATIONS = [
@@ -30,7 +33,7 @@ MUTATIONS = [
     (MAPPERS, "is_kept &= mask", "pass", "CountingTestXla and masks"),
     (MAPPERS, "is_in_entry = probe < end", "is_in_entry = probe < end - 1", "LookupTestXla"),
     (MAPPERS, "jnp.minimum(probe, self.spec.bin_count)", "probe", "LookupTestXla"),
-    (f"{BINNING}/lookup.py", "capacity = 2**spec.step_count - 1", "capacity = 2**spec.step_count", "LookupTestXla"),
+    (f"{BINNING}/lookup.py", "2**spec.step_count - 1", "2**spec.step_count", "LookupTestXla"),
     (f"{BINNING}/thresholds.py", "xp.maximum(underestimate, overestimate)", "underestimate", "HistogramTestXla and skewed_edges"),
     (f"{BINNING}/thresholds.py", "xp.maximum(underestimate, overestimate)", "overestimate", "HistogramTestXla and skewed_edges"),
     (f"{BINNING}/thresholds.py", "(0, bin_count - 1)", "(0, 0)", "HistogramTestXla and integer"),
@@ -51,7 +54,7 @@ MUTATIONS = [
     ("jaxops/_numerics/indexing.py", 'keys, "right", method', 'keys, "left", method', "QuantileBackendTestXla"),
     ("jaxops/_algorithms/radix_select/bin_mappers.py", "floats.is_nan(x), _convert_index", "False, _convert_index", "QuantileBackendTestXla"),
     ("jaxops/_numerics/floats.py", "jnp.where(product == product, product, x)", "product", "QuantileValueTest and bit_for_bit"),
-    ("jaxops/_ops/unique/words.py", "KeyPolicy(nan_order=", "KeyPolicy(merges_zeros=False, nan_order=", "zeros_and_nans_merge"),
+    ("jaxops/_numerics/sort_keys.py", "KeyPolicy(nan_order=", "KeyPolicy(merges_zeros=False, nan_order=", "zeros_and_nans_merge"),
     ("jaxops/_ops/unique/operation.py", "runs.flag_count - ~is_kept.all(-1)", "runs.flag_count", "complex_values_order"),
     ("jaxops/_algorithms/sort/columns.py", "digits, reverse=True", "digits", "complex_values_order"),
     ("jaxops/_algorithms/compaction/cpu.py", "jnp.minimum(word_count, size)", "jnp.minimum(word_count, size // 32)", "long_masks"),

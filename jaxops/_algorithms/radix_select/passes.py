@@ -179,7 +179,10 @@ def run_passes(
     target: Target | None = None,
     known_count: int | None = None,
 ) -> RankedElements:
-    """`count_digits(mapper, table)` counts values of `dtype`, in `sizes[0]` rows of `sizes[1]`."""
+    """`count_digits(mapper, table)` counts values of `dtype`, in `sizes[0]` rows of `sizes[1]`.
+
+    `known_count` is the number of elements in every row, if that is static.
+    """
     row_count, row_length = sizes
     if not is_static(row_length):
         row_length = _SYMBOLIC_ROW_LENGTH if row_count == 1 else _SYMBOLIC_BATCH_ROW_LENGTH
@@ -198,11 +201,12 @@ def run_passes(
     def run_pass(state: _State, index: int | None = None) -> _State:
         """In a loop, the pass's `index` is not known."""
         counts, element_count = count_digits(mapper, state.table), state.element_count
-        if not index and known_count is None:  # only the first pass counts all elements
+        if known_count is not None:  # it includes NaNs, whose row has no other result
+            element_count = jnp.full((1,) * batch_rank, known_count, spec.count_dtype)
+        elif not index:  # only the first pass counts all elements
             element_count = jnp.maximum(element_count, counts[..., :-1].sum(-1, counts.dtype))
-        ranks = call_deferred(
-            _compute_ranks, spec.rank_mapper, (parameters, element_count), batch_rank
-        )
+        operands = parameters, element_count
+        ranks = call_deferred(_compute_ranks, spec.rank_mapper, operands, batch_rank)
         # Each array of zeros would cost a launch.
         progress = None if index == 0 else (state.prefixes, state.skipped_counts)
         tables = counts, ranks, state.table, progress
@@ -216,8 +220,6 @@ def run_passes(
         )
 
     state = _create_state(plan, dtype, spec.count_dtype, batch_rank)
-    if known_count is not None:  # it includes NaNs, whose row has no other result
-        state = state._replace(element_count=jnp.full_like(state.element_count, known_count))
     # On a GPU, the loop's counter and the copies of its state would be a third of the launches.
     if target and target.platform == "cuda" and plan.pass_count <= _MAX_UNROLLED_PASS_COUNT:
         for index in range(plan.pass_count):
