@@ -58,7 +58,7 @@ class SortForAcceleratorsPropertyTest(SortPropertyTest):
 class SortTest(_SortTestCase):
     @parameterized.parameters(np.int32, np.int64)
     def test_radix_sort_skips_any_subset_of_digits(self, dtype):
-        bits = self.rng.integers(0, 2**64, (1, 2**16), np.uint64)
+        bits = self.rng.integers(0, 2**64, (1, 2**18), np.uint64)
         for mask in (0, 0x7FF, 0x3FF800, 0xFFC00000, 0xFFC007FF, 0x7FF << 44 | 1, 2**64 - 1):
             x = (bits & np.uint64(mask)).astype(dtype)
             for row in (x, np.sort(x), np.sort(x)[:, ::-1]):

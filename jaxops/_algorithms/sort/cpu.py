@@ -16,14 +16,13 @@ from pallas_kernels.sizes import select_index_dtype
 MAX_LENGTH = 2**31 - 1
 MIN_RADIX_SORT_LENGTH = 1 << 13  # a shorter row does not repay the compile time
 _BLOCK_SIZE = 1 << 15  # elements of short rows that are sorted together, in cache
-# Wider digits would save passes, but each writes to more cache lines at once. A short row does not
-# repay the prefix sum of many counters.
-_MAX_DIGIT_BITS, _MAX_SHORT_ROW_DIGIT_BITS, _MAX_SHORT_ROW_LENGTH = 11, 8, 1 << 14
+_DIGIT_BITS = range(1, 12)  # more would save passes, but each writes to more cache lines at once
+_COUNTER_COST = 3  # of a counter's prefix sum, in records moved
 
 
 def _count_keys[T](
     read_key: Callable[[Array], Array],
-    length: Array | np.integer,
+    length: np.integer,
     counters: Array,
     record: Callable[[T, Array, Array], T],
     outputs: T,
@@ -112,14 +111,24 @@ def sort_records(records: Array, compute_keys: Callable[[Array], Array], key_bit
         rows = records.reshape(-1, records.shape[-1])
         rows = lax.map(lambda row: sort_records(row, compute_keys, key_bits), rows)
         return rows.reshape(records.shape)
-    is_short = records.size <= _MAX_SHORT_ROW_LENGTH
-    digit_count = math.ceil(key_bits / (_MAX_SHORT_ROW_DIGIT_BITS if is_short else _MAX_DIGIT_BITS))
-    digit_bits = math.ceil(key_bits / digit_count)
-    shifts, radix = np.arange(digit_count, dtype=np.uint8) * digit_bits, 1 << digit_bits
+    digit_bits = min(
+        _DIGIT_BITS, key=lambda n: math.ceil(key_bits / n) * (records.size + (_COUNTER_COST << n))
+    )
     ascends, descends = _detect_order(compute_keys, records)
-    length = jnp.where(ascends & descends, np.int32(records.size), 0)
+    branches = [
+        lambda records: records,
+        functools.partial(_reverse_runs, compute_keys),
+        functools.partial(_sort_by_digits, compute_keys, key_bits, digit_bits),
+    ]
+    return lax.switch(descends * (1 + ascends.astype(np.int32)), branches, records)
 
-    def read_digit(records: Array, shift: Array | np.uint8, index: Array) -> Array:
+
+def _sort_by_digits(
+    compute_keys: Callable[[Array], Array], key_bits: int, digit_bits: int, records: Array
+) -> Array:
+    shifts, radix, length = range(0, key_bits, digit_bits), 1 << digit_bits, np.int32(records.size)
+
+    def read_digit(records: Array, shift: int, index: Array) -> Array:
         key = compute_keys(read_element(records, index)[0])
         return (key >> shift).astype(np.int32) & radix - 1
 
@@ -129,45 +138,47 @@ def sort_records(records: Array, compute_keys: Callable[[Array], Array], key_bit
             write_element(x, d, read_element(x, d) + 1) for x, d in zip(counts, digits, strict=True)
         ]
 
-    # A digit's counts do not depend on the order, so one pass counts all digits.
-    zeros = [jnp.zeros(radix, np.int32)] * digit_count
-    counts = jnp.stack(lax.fori_loop(0 * length, length, count_digits, zeros))
-    starts = jnp.cumsum(counts, 1, dtype=np.int32) - counts
-    pass_counts = jnp.cumsum(counts.max(1) < length, dtype=np.int32)  # up to each digit
-
-    def sort_by_digit(source: Array, output: Array, pass_index: int) -> Array:
-        """A counting sort that overwrites `output`. After the last varying digit, it is empty."""
-
+    def sort_by_digit(shift: int, starts: Array, source: Array) -> Array:
         def move_record(output: Array, index: Array, destination: Array) -> Array:
             return write_element(output, destination[0], read_element(source, index))
 
-        digit = (pass_counts[:-1] <= pass_index).sum(dtype=np.uint8)
-        return _count_keys(
-            functools.partial(read_digit, source, digit * np.uint8(digit_bits)),
-            jnp.where(pass_index < pass_counts[-1], length, 0),
-            lax.dynamic_index_in_dim(starts, digit, keepdims=False),
-            move_record,
-            output,
-        )[1]
+        read_key = functools.partial(read_digit, source, shift)
+        return _count_keys(read_key, length, starts, move_record, jnp.zeros_like(source))[1]
 
-    # A `cond` around a pass would copy the buffers.
-    reversed_length = jnp.where(descends & ~ascends, np.int32(records.size), 0)
-    buffers = [records, _reverse_runs(compute_keys, records, reversed_length)]
-    for index in range(digit_count):
-        buffers[1 - index % 2] = sort_by_digit(buffers[index % 2], buffers[1 - index % 2], index)
-    return jnp.where((pass_counts[-1] % 2 == 0) & (reversed_length == 0), buffers[0], buffers[1])
+    # A digit's counts do not depend on the order, so one pass counts all digits.
+    zeros = [jnp.zeros(radix, np.int32)] * len(shifts)
+    counts = jnp.stack(lax.fori_loop(0 * length, length, count_digits, zeros))
+    starts, varies, result = (
+        jnp.cumsum(counts, 1, np.int32) - counts,
+        counts.max(1) < length,
+        records,
+    )
+    for index, shift in enumerate(shifts):
+        run_pass = functools.partial(sort_by_digit, shift, starts[index])
+        result = lax.cond(varies[index], run_pass, lambda source: source, result)
+    return result
 
 
 def _detect_order(compute_keys: Callable[[Array], Array], records: Array) -> tuple[Array, Array]:
     """Whether any key is above its predecessor, and whether any is below it."""
-    previous, following = compute_keys(records[:-1]), compute_keys(records[1:])
-    flags = jnp.where(previous < following, np.uint8(1), np.uint8(2) * (previous > following))
-    flags = lax.reduce_or(flags, [0])  # one pass answers both
+
+    def compare_pair(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        index, flags = state
+        previous, key = (compute_keys(read_element(records, i)[0]) for i in (index - 1, index))
+        return index + 1, flags | (previous < key) | (previous > key).astype(np.int32) << 1
+
+    # On most input the loop ends after a few records.
+    _, flags = lax.while_loop(
+        lambda state: (state[0] < records.size) & (state[1] != 3),
+        compare_pair,
+        (jnp.int32(1), jnp.int32(0)),
+    )
     return flags & 1 != 0, flags & 2 != 0
 
 
-def _reverse_runs(compute_keys: Callable[[Array], Array], records: Array, length: Array) -> Array:
-    """Reverses the order of the runs of equal keys in the first `length` records, but no run."""
+def _reverse_runs(compute_keys: Callable[[Array], Array], records: Array) -> Array:
+    """Reverses the order of the runs of equal keys, but not the order within a run."""
+    length = jnp.int32(records.size)
 
     def read_key(index: Array) -> Array:
         return compute_keys(read_element(records, index)[0])
@@ -179,9 +190,8 @@ def _reverse_runs(compute_keys: Callable[[Array], Array], records: Array, length
         )
 
         def move_record(index: Array, output: Array) -> Array:
-            return write_element(
-                output, length - stop + index - start, read_element(records, index)
-            )
+            destination = length - stop + index - start
+            return write_element(output, destination, read_element(records, index))
 
         return start, lax.fori_loop(start, stop, move_record, output)
 

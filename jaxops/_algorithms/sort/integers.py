@@ -12,7 +12,7 @@ from jaxops._core.operation import Target
 from jaxops._numerics import sort_keys
 
 # Measured on the CPU: XLA sorts shorter rows faster, and several of them in parallel.
-_MIN_RADIX_SORT_LENGTH, _MIN_BATCHED_RADIX_SORT_LENGTH = 1 << 16, 1 << 19
+_MIN_RADIX_SORT_LENGTH, _MIN_BATCHED_RADIX_SORT_LENGTH = 1 << 18, 1 << 19
 
 
 def sort_integers(op: str, rows: Array, target: Target) -> Array:
