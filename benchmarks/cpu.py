@@ -26,6 +26,8 @@ from libraries import (
 )
 from workload import are_outputs_close
 
+import jaxops
+
 pyplot = LazyModule("matplotlib.pyplot")
 BASELINES = [name for name, library in LIBRARIES.items() if "cpu" in library.converters]
 COLUMNS = [
@@ -120,7 +122,7 @@ def format_header():
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in names)
     return [
         f"# CPU results, JAX {jax.__version__}\n",
-        f"Python {platform.python_version()}, {versions}.\n",
+        f"jaxops {jaxops.__version__}, Python {platform.python_version()}, {versions}.\n",
         "A baseline's column is its time over that of jitted jaxops; `eager jnp` is over eager",
         "jaxops. `read` is a plain pass over the input. `*` marks a wrong result.\n",
         f"| {' | '.join(COLUMNS)} |",

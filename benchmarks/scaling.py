@@ -31,6 +31,8 @@ OPS = {
         lambda k: k,
     ),
     "unique, sorted": (lambda x: jaxops.unique(x, return_counts=True, size=PERIOD)[1], lambda k: k),
+    "sort": (lambda x: jaxops.sort(x) - jnp.arange(x.size) // (x.size // PERIOD), lambda k: 0),
+    "isin": (lambda x: jaxops.isin(x, x[:PERIOD]), lambda k: True),
     "nonzero": (lambda x: jaxops.nonzero(x % 4 == 0, size=x.size // 4)[0] % 4, lambda k: 0),
     "segment_reduce": (
         lambda x: jaxops.segment_reduce(jnp.ones(x.shape, jnp.bfloat16), x, PERIOD),

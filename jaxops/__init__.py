@@ -32,7 +32,7 @@ from jaxops._ops.totals.streaming_api import StreamingHistogram
 from jaxops._ops.totals.tally_api import Tally
 from jaxops._ops.unique.api import Unique, unique, unique_all
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 # A pickle names the module of each class. These are the modules in pickles of version 0.2.0.
 sys.modules.update(

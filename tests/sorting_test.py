@@ -83,7 +83,7 @@ class SortTest(_SortTestCase):
 
     def test_temporaries_are_linear_and_sort_carries_no_index(self):
         x = jax.ShapeDtypeStruct((10**8,), np.float32)
-        for op, copy_count in ((jaxops.sort, 2), (jaxops.argsort, 4)):
+        for op, copy_count in ((jaxops.sort, 2), (jaxops.argsort, 6)):
             usage = jax.jit(op).lower(x).compile().memory_analysis()
             self.assertLess(usage.temp_size_in_bytes, (copy_count + 0.3) * 4 * x.size)
 

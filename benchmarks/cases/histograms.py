@@ -155,6 +155,21 @@ def build_streaming_add(rng, n):
     )
 
 
+def build_channel_histograms(rng, n, variant="histogram", bins=100, channel_count=512):
+    """`variant` is histogram or streaming. The bins are a count, or "logarithmic"."""
+    x = generate_values(rng, n).reshape(-1, channel_count)
+    if bins == "logarithmic":
+        empty = jaxops.StreamingHistogram.logarithmic(shape=channel_count)
+        arguments = (np.asarray(empty.edges),)
+    else:
+        arguments = (bins, *VALUE_RANGE)
+        empty = jaxops.StreamingHistogram.empty(*arguments, shape=channel_count)
+    if variant == "histogram":
+        return Workload((x,), lambda x: jaxops.histogram(x, *arguments, axis=0), {})
+    leaves, tree = jax.tree.flatten(jax.device_get(empty))
+    return Workload((x, *leaves), lambda x, *state: tree.unflatten(state).add(x, axis=0).words, {})
+
+
 def build_many_histograms(rng, n, variant="histogram", count=16):
     """What a training step logs: histograms of arrays of different shapes, `n` on average."""
     arrays = [
@@ -204,6 +219,11 @@ CPU_CASES = [
     *(Case(build_histogram_uneven, N, bins=bins) for bins in (8, 5000)),
     *(Case(build_histogram_bin_edges, n) for n in (1001, N)),
     *(Case(build_streaming_add, n) for n in (1001, N)),
+    *(
+        Case(build_channel_histograms, 2**21, variant=name, bins=bins)
+        for bins in (100, "logarithmic")
+        for name in ("histogram", "streaming")
+    ),
     Case(build_histogramdd, 1000),
     Case(build_histogramdd_columns, N),
     *(Case(build_many_histograms, 3000, variant=name) for name in ("histogram", "streaming")),
