@@ -22,6 +22,27 @@ SECTIONS = {
     "Comparisons": "less_than less_equal greater_than greater_equal equal not_equal",
     "Totals over many steps": "Tally StreamingHistogram",
 }
+SIZE_SECTION = """
+## When `size` is too small
+
+An op keeps the first `size` results and raises no error. To detect that, compare the true count
+with `size`. An `inverse` still holds each true index, which may then be `size` or more.
+
+| Op | Keeps | True count |
+|---|---|---|
+| `unique_all` | The smallest values | `num_unique` |
+| `unique` | The same | `unique_all(...).num_unique` |
+| `run_length_encode` | The first runs of each row | `num_runs` |
+| `unique_consecutive` | The first runs | `inverse.max() + 1` |
+| `masked_select` | The first selected elements | `num_selected` |
+| `nonzero` | The first indices, in row-major order | `jaxops.not_equal(x, 0).sum()` |
+| `run_length_decode` | The start of each row | `counts.sum(-1)` |
+
+```pycon
+>>> u = jaxops.unique_all(jnp.array([9, 4, 7, 4]), size=2)
+>>> u.values.tolist(), u.counts.tolist(), u.inverse.tolist(), int(u.num_unique)
+([4, 7], [2, 1], [2, 0, 1, 0], 3)
+```"""
 
 
 def describe(node, prefix=""):
@@ -45,6 +66,7 @@ def main():
     print("# API reference\n")
     print("Generated from the docstrings by `docs/write_reference.py`. Examples run as tests.")
     print("[Semantics](semantics.md) has the rules that every op shares.")
+    print(SIZE_SECTION)
     for title, names in SECTIONS.items():
         print(f"\n## {title}")
         for name in names.split():

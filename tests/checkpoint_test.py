@@ -1,7 +1,7 @@
 """Checkpoints of `Tally` and `StreamingHistogram`, by the methods in docs/totals.md.
 
-jaxops 0.1.0 (commit 0b98be4) wrote the files in fixtures/format_1 through `np.savez` and Orbax.
-jaxops 0.2.0 (commit a9f08dc) wrote those in fixtures/format_2, also through Equinox and Flax. Each
+jaxops 0.1.0 wrote the files in fixtures/format_1 through `np.savez` and Orbax.
+jaxops 0.2.0 wrote those in fixtures/format_2, also through Equinox and Flax. Each
 was written once with x64 off and once with it on. Their histograms hold 2^33 + 1 copies of
 `VALUES`. Never regenerate them: they stand for the checkpoints that users have.
 """

@@ -1,5 +1,6 @@
 """The jitted implementation of `isin` and `index_of`: each query's first equal key."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ from jaxops._ops.lookup.search import (
 )
 
 # Measured on two x86-64 cores.
-_MAX_UNROLLED_KEY_COUNT, _MAX_SCANNED_QUERY_COUNT = 32, 32
+_MAX_UNROLLED_KEY_COUNT = 32
+_MAX_SCANNED_QUERY_COUNT = 32  # each takes one bit of a word
 _MAX_TABLE_ENTRIES_PER_ELEMENT = 16
 
 
@@ -127,9 +129,15 @@ def _scan_keys(spec: MatchSpec, operands: _Operands, target: Target) -> Array:
             return is_equal.any(-1)
         return jnp.where(is_equal, _enumerate_keys(keys), ~np.uint32(0)).min(-1).astype(np.int32)
 
-    if target.is_single_cpu and keys.size == keys.shape[-1]:  # XLA would store every comparison
+    if not target.is_single_cpu or keys.size != keys.shape[-1]:
+        return match_block(queries)
+    # XLA on the CPU would store every comparison.
+    if spec.dtype != bool:
         return lax.map(match_block, queries.ravel()).reshape(queries.shape)
-    return match_block(queries)
+    bits = np.uint32(1) << np.arange(queries.size, dtype=np.uint32)  # one per query
+    matches = ((keys == query) * bit for query, bit in zip(queries.ravel(), bits, strict=True))
+    word = lax.reduce_or((functools.reduce(jnp.bitwise_or, matches) * is_kept).ravel(), [0])
+    return (word & bits != 0).reshape(queries.shape)
 
 
 def _look_up_in_table(spec: MatchSpec, operands: _Operands, size: int) -> Array:

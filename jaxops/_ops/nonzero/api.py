@@ -35,7 +35,7 @@ def nonzero(
     Args:
       x: An array of any dtype, with at least one axis.
       size: How many indices to return; static, and needed for traced `x`. Later ones are cut off,
-        and missing ones are padded with `fill_value`.
+        and missing ones are padded with `fill_value`. `masked_select` reports the true number.
       fill_value: The index of padding: one integer, or one per axis.
       implementation, name: As for `run_length_encode`.
 
@@ -94,7 +94,8 @@ def masked_select(
       x: An array of any dtype.
       mask: A boolean mask that broadcasts to `x`; or with `axis`, has one entry per slice.
       axis: The axis along which whole slices are selected, as by `np.compress`. None flattens `x`.
-      size: How many elements or slices to return; static. The default keeps them all.
+      size: How many elements or slices to return; static. The default keeps them all. With a
+        smaller one, later ones are cut off, and `num_selected` has their true number.
       fill_value: The value of padding; broadcasts to a slice.
       implementation, name: As for `run_length_encode`.
 

@@ -39,6 +39,7 @@ def run_length_encode(
     Args:
       x: An array of any dtype.
       size: How many runs to return per row; static. The default, the row length, keeps them all.
+        With a smaller one, later runs are cut off, and `num_runs` has their true number.
       where: A boolean mask that broadcasts to `x`. A masked element ends a run and joins none.
       fill_value: The value of padding.
       implementation: "auto", "xla" or "mosaic". The default is `JAXOPS_IMPLEMENTATION`, or "auto".
@@ -94,7 +95,8 @@ def unique_consecutive(
       axis: The axis along which whole slices are compared. None flattens `x`.
       dtype: The integer dtype of the inverse and the counts.
       size: How many runs to return; static, and needed for traced `x` or `where`. Later runs are
-        cut off, and missing ones are padded with `fill_value` and count 0.
+        cut off, and missing ones are padded with `fill_value` and count 0. `run_length_encode`
+        reports the true number.
       where: A boolean mask that broadcasts to `x`; or with `axis`, has one entry per slice. A
         masked element ends a run and joins none, and its inverse is -1.
       fill_value: The value of padding; broadcasts to a slice.

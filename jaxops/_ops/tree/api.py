@@ -41,8 +41,8 @@ def histogram(
 ) -> Any:
     """The `histogram` and the edges of each leaf. An automatic range is that leaf's own.
 
-    Leaves of one size and dtype share a compiled program, so a model with many layers compiles
-    as fast as one layer does. On a mesh they must also have one shape, and are not gathered.
+    Leaves of one size and dtype share a compiled program, so more layers add little compile time.
+    On a mesh they must also have one shape, and are not gathered.
 
     Args:
       tree: A pytree of integer or float arrays.

@@ -101,7 +101,7 @@ def unique(
       dtype: The integer dtype of the indices, the inverse and the counts.
       size: How many values to return; static, and needed for traced `x` or `where`. Later values
         are cut off, and missing ones are padded with `fill_value`, index -1 and count 0. The padded
-        values are not ascending in general: see `unique_all`.
+        values are not ascending in general: see `unique_all`, which also reports the true number.
       where, fill_value, upper_range: As for `unique_all`. A masked element's inverse is -1.
       implementation, name: As for `run_length_encode`.
 
