@@ -149,7 +149,7 @@ class LookupArgumentsTest(support.TestCase):
     def test_empty_input(self):
         x, empty = np.int32([[1, 2]]), np.zeros(0, np.int32)
         self.assert_arrays_equal(jaxops.searchsorted(empty, x), [[0, 0]])
-        self.assert_arrays_equal(jaxops.index_of(empty, x), [[-1, -1]])
+        self.assert_arrays_equal(jaxops.index_of([], x, upper_range=3), [[-1, -1]])
         self.assert_arrays_equal(jaxops.isin(x, [], invert=True, upper_range=3), [[True, True]])
         for op in (jaxops.searchsorted, jaxops.index_of):
             self.assert_arrays_equal(op(x[0], empty), empty)

@@ -86,6 +86,12 @@ class TreeTest(_TreeTestCase):
         self.assert_arrays_equal(gradient, ([0, 0.25], [0.25, 0, 0.25], [0.25]))
         self.assert_arrays_equal(jax.grad(jaxops.tree.quantile, 1)(tree, 0.1), 15)
 
+    def test_gradient_beside_a_float64_constant(self):
+        select = lambda x: jaxops.tree.quantile([x, np.float64([9])], 0.5).astype(np.float32)
+        self.assert_eager_and_jit_equal(
+            jax.grad(select), jnp.array([3.0, 1, 2]), expected=[0.5, 0, 0.5]
+        )
+
     def test_layers_share_a_program_and_are_not_copied(self):
         ops = jaxops.tree.histogram, functools.partial(jaxops.tree.quantile, q=0.9)
         layer = [jax.ShapeDtypeStruct(s, np.float32) for s in ((1024, 2048), (2048, 1024))]

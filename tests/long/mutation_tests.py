@@ -63,7 +63,7 @@ MUTATIONS = [
     ("jaxops/_ops/top_k/ranking.py", "lax.sort(_select_by_chunks(lambda keys: keys, maxima, k), is_stable=False)", "_select_by_chunks(lambda keys: keys, maxima, k)", "earlier_tie"),
     ("jaxops/_algorithms/radix_select/masses.py", "scale *= floats.make_power_of_two(spare_bits, fractions.dtype)", "pass", "long_tail"),
     ("jaxops/_algorithms/sort/cpu.py", "counts.max(1) < length", "2 * counts.max(1) < length", "SortPropertyTest"),
-    ("jaxops/_ops/lookup/search.py", "jnp.minimum(ranks, number_count)", "ranks", "with_a_lookup_table"),
+    ("jaxops/_ops/lookup/search.py", "jnp.minimum(ranks, non_nan_count)", "ranks", "with_a_lookup_table"),
     ("jaxops/_ops/lookup/matching.py", " & is_kept.any(-1)", "", "masked_keys"),
     ("jaxops/_ops/segments/logsumexp.py", "jnp.where(is_kept, exponents, 0)", "exponents", "is_the_softmax"),
     ("pallas_kernels/row_program/mosaic.py", "inclusive_sum - total", "inclusive_sum", "each_pass_matches"),

@@ -38,7 +38,8 @@ def average_over_ties(
     A row continues through all `parts`, each of which has its own `axes`.
     """
     values = lax.stop_gradient(values)
-    dtype = np.dtype(np.float64 if values.dtype == np.float64 else np.float32)
+    is_wide = any(part.tangent.dtype == np.float64 for part in parts)
+    dtype = np.dtype(np.float64 if is_wide else np.float32)
     histogram = Histogram((bin_mappers.TieMapper(values.shape[-1]),), dtype, request)
     table = bin_mappers.order_slots(sort_keys.to_key(values), values.shape[-1])
 

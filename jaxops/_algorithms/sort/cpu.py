@@ -120,7 +120,7 @@ def sort_records(records: Array, compute_keys: Callable[[Array], Array], key_bit
         functools.partial(_reverse_runs, compute_keys),
         functools.partial(_sort_by_digits, compute_keys, key_bits, digit_bits),
     ]
-    return lax.switch(descends * (1 + ascends.astype(np.int32)), branches, records)
+    return lax.switch(jnp.where(descends, jnp.where(ascends, 2, 1), 0), branches, records)
 
 
 def _sort_by_digits(
@@ -148,11 +148,8 @@ def _sort_by_digits(
     # A digit's counts do not depend on the order, so one pass counts all digits.
     zeros = [jnp.zeros(radix, np.int32)] * len(shifts)
     counts = jnp.stack(lax.fori_loop(0 * length, length, count_digits, zeros))
-    starts, varies, result = (
-        jnp.cumsum(counts, 1, np.int32) - counts,
-        counts.max(1) < length,
-        records,
-    )
+    starts, varies = jnp.cumsum(counts, 1, np.int32) - counts, counts.max(1) < length
+    result = records
     for index, shift in enumerate(shifts):
         run_pass = functools.partial(sort_by_digit, shift, starts[index])
         result = lax.cond(varies[index], run_pass, lambda source: source, result)

@@ -71,9 +71,7 @@ def isin(
     """
     op, kinds = "isin", _get_kinds(upper_range)
     queries = validation.validate_array_like(op, "element", element, kinds)
-    if isinstance(test_elements, list | tuple) and not test_elements:
-        test_elements = np.zeros(0, queries.dtype)  # NumPy would make it float64
-    keys = validation.validate_array_like(op, "test_elements", test_elements, kinds)
+    keys = _convert_keys(op, "test_elements", test_elements, kinds)
     validation.check_count_fits_dtype(op, "test_elements", keys.size, _KEY_INDEX_DTYPE)
     spec = _create_spec(op, queries, upper_range, np.dtype(bool))
     spec = spec._replace(is_inverted=validation.validate_static_bool(op, "invert", invert))
@@ -113,8 +111,14 @@ def index_of(
         return match_queries(spec, key_array, query_array, where)
 
 
+def _convert_keys(op: str, name: str, keys: Any, kinds: tuple[validation.Kind, ...]) -> Array:
+    if isinstance(keys, list | tuple) and not keys:
+        keys = np.zeros(0, np.int32)  # NumPy would make it float64, which is not a dtype of ids
+    return validation.validate_array_like(op, name, keys, kinds)
+
+
 def _validate_keys(op: str, name: str, keys: Any, kinds: tuple[validation.Kind, ...]) -> Array:
-    keys = validation.validate_array_like(op, name, keys, kinds)
+    keys = _convert_keys(op, name, keys, kinds)
     if keys.ndim != 1:
         raise ValueError(
             f"{op}: `{name}` must be a vector, got shape {keys.shape}. "

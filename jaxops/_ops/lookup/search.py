@@ -137,13 +137,13 @@ def _count_preceding_samples(spec: SearchSpec, operands: SearchOperands, target:
         HistogramOperands((points,), (lax.broadcast_to_rank(table, points.ndim),), ()),
     )
     samples = _select_samples(keys)
-    number_count = (samples == samples).sum(-1, np.int32)
-    nan_rank = samples.shape[-1] if spec.counts_ties else number_count
+    non_nan_count = (samples == samples).sum(-1, np.int32)
+    nan_rank = samples.shape[-1] if spec.counts_ties else non_nan_count
     return xla.map_bin_indices(
         problem,
         target,
         lambda ranks: jnp.where(
-            ranks > samples.shape[-1], nan_rank, jnp.minimum(ranks, number_count)
+            ranks > samples.shape[-1], nan_rank, jnp.minimum(ranks, non_nan_count)
         ),
     )
 

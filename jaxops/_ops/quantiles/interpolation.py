@@ -126,11 +126,11 @@ def _compute_interpolation_jvp(
     neighbour_tangents, (q_tangent, _) = tangents
     values = fractions = slopes = jnp.zeros_like(outputs.slopes)
     index_slopes = lax.stop_gradient(outputs.index_slopes)
-    if _is_nonzero(neighbour_tangents):
+    if is_nonzero_tangent(neighbour_tangents):
         lower, upper = jnp.split(neighbour_tangents.astype(values.dtype), 2, axis=-1)
         values += (1 - outputs.fractions) * lower + outputs.fractions * upper
         slopes += (upper - lower) * index_slopes
-    if _is_nonzero(q_tangent) and spec.method in CONTINUOUS_METHODS:
+    if is_nonzero_tangent(q_tangent) and spec.method in CONTINUOUS_METHODS:
         q_tangent = q_tangent[..., 0].astype(values.dtype)
         values += outputs.slopes * q_tangent
         fractions += index_slopes * q_tangent
@@ -139,5 +139,5 @@ def _compute_interpolation_jvp(
     )
 
 
-def _is_nonzero(tangent: Array | SymbolicZero) -> bool:
+def is_nonzero_tangent(tangent: Array | SymbolicZero) -> bool:
     return not isinstance(tangent, SymbolicZero) and floats.is_float(tangent.dtype)

@@ -19,6 +19,7 @@ from jaxops._core import dispatch, tracing
 from jaxops._core.operation import AxisName, AxisSpec
 from jaxops._core.primitive import apply_operation
 from jaxops._numerics import floats
+from jaxops._ops.quantiles.interpolation import is_nonzero_tangent
 from jaxops._ops.quantiles.rows import QuantileSpec, evaluate_quantiles
 from jaxops._ops.tree.leaves import map_leaves
 
@@ -72,7 +73,8 @@ def _select_ranks(
         return run_passes(spec, dtype, sizes, 0, parameters, count_digits)
 
 
-@_select_ranks.defjvp
+@functools.partial(_select_ranks.defjvp, symbolic_zeros=True)
+@jax.enable_x64(True)  # the common dtype may be float64 although x64 is off
 def _compute_selection_jvp(
     spec: RankSpec,
     axis_name: AxisName,
@@ -80,14 +82,14 @@ def _compute_selection_jvp(
     tangents: tuple[list[Array], Array],
 ) -> tuple[RankedElements, RankedElements]:
     selected = _select_ranks(spec, axis_name, *primals)
-    tangent, dtype = jax.tree.map(zero_from_primal, selected), selected.values.dtype
-    if not floats.is_float(dtype):
+    tangent = RankedElements(*(zero_from_primal(y, symbolic_zeros=True) for y in selected))
+    if not floats.is_float(dtype := selected.values.dtype):
         return selected, tangent
     parts = [
         TiedArrays(
             floats.promote(lax.stop_gradient(x), dtype),
             None,
-            t.astype(dtype) if floats.is_float(x.dtype) else jnp.zeros_like(x, dtype),
+            t if is_nonzero_tangent(t) else jnp.zeros((1,) * x.ndim, np.float32),
         )
         for x, t in zip(primals[0], tangents[0], strict=True)
     ]
