@@ -27,6 +27,10 @@ class ShardTest(absltest.TestCase):
             self.assertTrue(all(shard.intersection(cases) for cases in methods))
             self.assertLen(shard.intersection(methods[-1]), 3)
 
+    def test_a_sampled_method_with_one_case_runs_on_one_version(self):
+        item = Item(type("Test", (), {"is_sampled": True}), ("file", "test_a"), "test_a")
+        self.assertCountEqual([select_shard([item], x) for x in MINOR_VERSIONS], [{item}, set()])
+
     def test_every_triton_case_runs_on_the_version_that_has_triton(self):
         cases = make_cases("test_kernel", ["xla", *(f"triton{i}" for i in range(5))])
         self.assertContainsSubset(cases[1:], select_shard(cases, 11))

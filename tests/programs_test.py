@@ -17,7 +17,7 @@ PAGES = [support.ROOT / "README.md", *sorted(support.ROOT.glob("docs/*.md"))]
 
 
 class ProgramsTest(support.TestCase):
-    runs_on_gpu = False
+    runs_on_gpu = uses_llvm_optimizer = False
 
     def setUp(self):
         super().setUp()
