@@ -1,9 +1,9 @@
 """Selects among the cases of parameterised tests.
 
 By default every method runs, but one of a class that sets `is_sampled` runs a third of its cases.
-`--all-cases` runs them all. `--shard` distributes all cases over the supported JAX versions, and
-each method of the other classes runs on every version. A case that names Triton always runs on
-JAX 0.11, since later versions may skip it.
+`--all-cases` runs them all. `--shard` distributes all cases over the supported JAX versions; a
+method with one case goes to the latest. A case that names Triton always runs on JAX 0.11, since
+later versions may skip it.
 """
 
 import collections
@@ -25,15 +25,11 @@ def _group_by_method(items):
     return cases_by_method.values()
 
 
-def _is_sampled(cases):
-    return getattr(cases[0].cls, "is_sampled", False)
-
-
 def select_sample(items):
     rng, selected = random.Random(0), set()
     for cases in _group_by_method(items):
-        count = math.ceil(len(cases) / 3)
-        selected.update(rng.sample(cases, count) if _is_sampled(cases) else cases)
+        is_sampled = getattr(cases[0].cls, "is_sampled", False)
+        selected.update(rng.sample(cases, math.ceil(len(cases) / 3)) if is_sampled else cases)
     return selected
 
 
@@ -42,9 +38,8 @@ def select_shard(items, minor_version):
         raise pytest.UsageError(f"--shard has no shard for JAX 0.{minor_version}. Omit it.")
     rng, selected = random.Random(0), set()
     for cases in _group_by_method(items):
-        cycles = [itertools.cycle(rng.sample(x, len(x))) for x in (cases, MINOR_VERSIONS)]
-        count = len(cases) if _is_sampled(cases) else max(len(cases), len(MINOR_VERSIONS))
-        pairs = itertools.islice(zip(*cycles, strict=True), count)
+        shuffled, versions = (rng.sample(x, len(x)) for x in (cases, MINOR_VERSIONS))
+        pairs = zip(shuffled, itertools.cycle(versions if len(cases) > 1 else MINOR_VERSIONS[-1:]))
         selected.update(case for case, version in pairs if version == minor_version)
     if minor_version == _TRITON_MINOR_VERSION:
         selected.update(item for item in items if "triton" in item.nodeid.lower())

@@ -27,9 +27,9 @@ class ShardTest(absltest.TestCase):
             self.assertTrue(all(shard.intersection(cases) for cases in methods))
             self.assertLen(shard.intersection(methods[-1]), 3)
 
-    def test_a_sampled_method_with_one_case_runs_on_one_version(self):
-        item = Item(type("Test", (), {"is_sampled": True}), ("file", "test_a"), "test_a")
-        self.assertCountEqual([select_shard([item], x) for x in MINOR_VERSIONS], [{item}, set()])
+    def test_a_method_with_one_case_runs_on_the_latest_version(self):
+        cases = make_cases("test_single", [""])
+        self.assertEqual([select_shard(cases, x) for x in MINOR_VERSIONS], [set(), set(cases)])
 
     def test_every_triton_case_runs_on_the_version_that_has_triton(self):
         cases = make_cases("test_kernel", ["xla", *(f"triton{i}" for i in range(5))])
