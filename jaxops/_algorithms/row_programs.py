@@ -145,14 +145,14 @@ class _RunProgram(Operation[Any, list[Array]]):
         )
         run_row = functools.partial(_run_jitted, self.program, self.spec, target.platform != "cpu")
 
+        def restore_batch_axes(row_type: jax.ShapeDtypeStruct | None, rows: Array | None) -> Any:
+            if row_type is None:
+                return None
+            shape = context.batch_shape + row_type.shape
+            return jnp.zeros(shape, row_type.dtype) if rows is None else rows.reshape(shape)
+
         def run_kernel() -> list[Any]:
-            shapes = (context.batch_shape + getattr(x, "shape", ()) for x in context.output_types)
-            return [
-                None
-                if x is None
-                else (jnp.zeros(shape, x.dtype) if rows is None else rows.reshape(shape))
-                for x, shape, rows in zip(context.output_types, shapes, kernel.run(), strict=True)
-            ]
+            return list(map(restore_batch_axes, context.output_types, kernel.run()))
 
         return dispatch.run_first_applicable(
             self.request.op,

@@ -107,10 +107,10 @@ def count_leading(
     return lax.fori_loop(*bounds, advance_counts, counts, unroll=is_unrolled or None)
 
 
-def search_sorted(entries: Array, keys: Array, method: str) -> Array:
+def search_sorted(entries: Array, keys: Array) -> Array:
     """`jnp.searchsorted(entries, keys, "right")`, also for a symbolic number of entries."""
     if is_static(entries.size):
-        return jnp.searchsorted(entries, keys, "right", method=method)
+        return jnp.searchsorted(entries, keys, "right", method="scan_unrolled")
     zeros = jnp.zeros_like(keys, np.int32)
     return count_leading(lambda i: take(entries, i) <= keys, entries.size, zeros, entries.size)
 

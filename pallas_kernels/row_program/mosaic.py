@@ -55,10 +55,8 @@ def _run_block(
 
     executor = _BlockExecutor(plan.thread_count, *scratch)
     outputs = problem.program(executor, jax.tree.map(view_row, problem.tables, tables_gmem))
-    first, step = (
-        part * plan.thread_count + thread.get_thread_index(),
-        plan.blocks_per_row * plan.thread_count,
-    )
+    first = part * plan.thread_count + thread.get_thread_index()
+    step = plan.blocks_per_row * plan.thread_count
     for pieces, output_gmem in zip(outputs, outputs_gmem, strict=True):
         if output_gmem is not None:
             start = row * (output_gmem.size // problem.row_count)
@@ -143,10 +141,8 @@ class _BlockExecutor(Executor):
 
     def _scan_in_place(self, ref: jax.Ref) -> TableView:
         """Each thread takes a segment. Its length is odd, so that lanes use different banks."""
-        segment_length, dtype = (
-            divide_rounding_up(ref.size, self.thread_count) | 1,
-            np.dtype(ref.dtype),
-        )
+        segment_length = divide_rounding_up(ref.size, self.thread_count) | 1
+        dtype = np.dtype(ref.dtype)
         start = thread.get_thread_index() * segment_length
         stop = lax.min(start + segment_length, np.int32(ref.size))
 

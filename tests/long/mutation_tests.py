@@ -18,7 +18,8 @@ TEST_FILES = [
     for name in ("counting", "histogram", "bin_tables", "runs", "grouping", "quantile")
 ] + [f"tests/{name}_test.py" for name in ("unique", "nonzero", "segments", "top_k")]
 TEST_FILES += [
-    f"tests/{name}_test.py" for name in ("sorting", "lookup", "kernels/row_program_kernels")
+    f"tests/{name}_test.py"
+    for name in ("quantile_variants", "sorting", "lookup", "kernels/row_program_kernels")
 ]
 
 # (the file, the original text, its replacement, the tests that must fail)
@@ -51,7 +52,8 @@ MUTATIONS = [
     ("pallas_kernels/compaction/mosaic.py", "prefix.flag_count <= self._problem.size", "prefix.flag_count < self._problem.size", "RunsTestMosaic and last_run_within"),
     ("pallas_kernels/counting_sort/mosaic.py", "rank < memory.load(smem.sizes, key)", "rank <= memory.load(smem.sizes, key)", "GroupByTestMosaic and capacity_drops"),
     ("pallas_kernels/counting_sort/mosaic.py", "lax.select(index < stop, key, np.int32(discard_key))", "key", "GroupByTestMosaic and each_group_count"),
-    ("jaxops/_numerics/indexing.py", 'keys, "right", method', 'keys, "left", method', "QuantileBackendTestXla"),
+    ("jaxops/_numerics/indexing.py", 'keys, "right", method', 'keys, "left", method', "quantile_variants_test"),
+    ("jaxops/_algorithms/radix_select/passes.py", "inclusive_sum.take(i) <= rank", "inclusive_sum.take(i) < rank", "QuantileBackendTestXla"),
     ("jaxops/_algorithms/radix_select/bin_mappers.py", "floats.is_nan(x), _convert_index", "False, _convert_index", "QuantileBackendTestXla"),
     ("jaxops/_numerics/floats.py", "jnp.where(product == product, product, x)", "product", "QuantileValueTest and bit_for_bit"),
     ("jaxops/_numerics/sort_keys.py", "KeyPolicy(nan_order=", "KeyPolicy(merges_zeros=False, nan_order=", "zeros_and_nans_merge"),

@@ -38,9 +38,7 @@ def select_by_sorting(spec: RankSpec, axes: AxisSpec, operands: RankOperands) ->
         inclusive_sum = jnp.cumsum(masses.astype(np.int64), -1)
         element_count, batch_axes = inclusive_sum[..., -1], AxisSpec(rows.ndim - 1)
         sums_and_ranks = inclusive_sum, compute_ranks(element_count)
-        ranks = batch_axes.map_rows(
-            lambda row: search_sorted(*row, "scan_unrolled"), sums_and_ranks
-        )
+        ranks = batch_axes.map_rows(lambda row: search_sorted(*row), sums_and_ranks)
         ranks = jnp.minimum(ranks, row_length - 1)
     values = sort_keys.from_key(take(rows[..., None, :], ranks), x.dtype, policy)
     if floats.is_float(x.dtype) and spec.propagates_nan:
