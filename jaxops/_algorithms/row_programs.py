@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -110,9 +110,11 @@ def select_kernel(
 
     An output that is not used, or is empty, is None.
     """
-    may_run = target.gpu is not None or request.name == "mosaic"
-    if not (may_run and target.has_static_shapes and row_count):
-        return Algorithm("", list, False)  # without the cost of a trace
+    if row_count == 0:
+        return Algorithm("", list, False)
+    if not target.has_static_shapes or (target.gpu is None and request.name != "mosaic"):
+        # No kernel can run. Dispatch says why, or raises, without the cost of tracing a problem.
+        return dispatch.select_kernel(KERNELS, cast(RowProgramProblem, None), target, request, list)
     row_types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tables)
     all_types, pass_types = jax.eval_shape(functools.partial(run_on_arrays, program), row_types)
     used_types = [x if x is not None and x.size else None for x in output_types or all_types]

@@ -93,5 +93,19 @@ class RowProgramTest(support.TestCase):
             self.assert_launch_count(actual, pass_count)
 
 
+class KeywordTest(support.TestCase):
+    runs_on_gpu = False
+
+    def test_a_kernel_named_by_keyword_runs_or_raises(self):
+        ids = np.int32([0, 1, 1])
+        groups = jaxops.group_by(ids, 2)
+        for call in (
+            lambda: jaxops.align_groups(groups, 2, implementation="triton"),
+            lambda: jaxops.run_length_decode(ids, 2, implementation="triton"),
+            lambda: jaxops.run_length_decode(ids, 2, size=2**30, implementation="mosaic"),
+        ):
+            self.assertRaisesRegex(ValueError, "cannot run", jax.jit(call).lower)
+
+
 if __name__ == "__main__":
     absltest.main()

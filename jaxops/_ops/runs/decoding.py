@@ -23,8 +23,6 @@ _MAX_KERNEL_SIZE = 2**30  # its int32 indices also cover the padding of tiles
 
 def _expand_row(size: int, dtype: np.dtype, counts: Array) -> Array:
     """The run index of each position, or -1 past the last run."""
-    if 0 in (size, counts.size):
-        return jnp.full(size, -1, dtype)
     # Clamped and in 64 bits, the sum cannot overflow.
     counts = jnp.minimum(counts.astype(np.uint64), jnp.asarray(size, np.uint64))
     stops = jnp.cumsum(counts)
@@ -53,12 +51,20 @@ class _ExpandRuns(Operation[Array, Array]):
     def compute_outputs(self, context: LoweringContext, operands: Array) -> Array:
         shape, target = (*context.batch_shape, self.size), context.target
         expand = functools.partial(_expand_row, self.size, self.index_dtype)
-        algorithms = [Algorithm("xla/bitset", lambda: context.axes.map_rows(expand, operands))]
-        if target.has_static_shapes and operands.size and 0 < math.prod(shape) < _MAX_KERNEL_SIZE:
+        if 0 in (*shape, operands.shape[-1]):
+            dispatch.log_algorithm(self.request.op, "xla/empty", "expands no runs")
+            return jnp.full(shape, -1, self.index_dtype)
+        if target.has_static_shapes and math.prod(shape) < _MAX_KERNEL_SIZE:
             rows = context.flatten_rows(operands)
-            algorithms.insert(0, select_decoding_kernel(rows, self.size, target, self.request))
-        description = f"expands {operands.shape[-1]} runs"
-        indices = dispatch.run_first_applicable(self.request.op, description, *algorithms)
+            kernel = select_decoding_kernel(rows, self.size, target, self.request)
+        else:  # raises if a kernel was requested by keyword
+            kernel = dispatch.select_kernel((), None, target, self.request, jnp.asarray)
+        indices = dispatch.run_first_applicable(
+            self.request.op,
+            f"expands {operands.shape[-1]} runs",
+            kernel,
+            Algorithm("xla/bitset", lambda: context.axes.map_rows(expand, operands)),
+        )
         return indices.reshape(shape).astype(self.index_dtype)
 
 
